@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from rsrepro.models.detector import Detector, Targets, place
 from rsrepro.models.parts import torch_utils
 from rsrepro.records import Record
-from rsrepro.training.fused_norms import fuse_norms
+from rsrepro.training.fusing import fuse_for_training
 from rsrepro.training.lanes import Lane
 from rsrepro.training.passes import GraphedPasses, PlainPasses
 from rsrepro.training.schedule import Schedule
@@ -38,18 +38,17 @@ class Learner:
     """All of its tensors exist from the start and change only in place, which CUDA graphs and `restore` rely on."""
 
     def __init__(self, detector: Detector, schedule: Schedule, lane: Lane) -> None:
-        on_gpu = lane.device.type == "cuda"
         self.detector = place(detector, lane.device).train()
         self.steps = 0
         self._schedule = schedule
         self._last_update_step = -1
         self._parameters = {name: value for name, value in detector.named_parameters() if value.requires_grad}
         self._average = torch_utils.ModelEMA(detector)
-        self._optimizer = self._make_optimizer(fused=on_gpu)
+        self._optimizer = self._make_optimizer(fused=lane.device.type == "cuda")
         self._scaler = torch.amp.GradScaler(lane.device.type, enabled=schedule.recipe.amp)
         self._passes = PlainPasses(detector, self._scaler)
-        if on_gpu and detector.graphable:
-            fuse_norms(detector)  # Without a graph, their launches would cost more than they save.
+        if lane.graphs(detector):
+            fuse_for_training(detector)  # Without a graph, the kernels' launches would cost more than they save.
             self._passes = GraphedPasses(detector, self._scaler, lane)
         self._loss_sum = torch.zeros(3, device=lane.device)
 
