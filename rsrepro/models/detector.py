@@ -35,7 +35,7 @@ class Detector(nn.Module, ABC):
 
     graphable: bool = True
     """Whether `forward`, `loss` and `decode` can be a CUDA graph: no shape depends on a tensor's values, nothing is
-    drawn at random, read by the host or copied from it, and `Targets.padded` changes nothing. `detect` is plain NMS."""
+    drawn at random, read by the host or copied from it, and `Targets.padded` changes nothing."""
 
     @abstractmethod
     def forward(self, images: Tensor) -> list[Tensor]:

@@ -16,11 +16,8 @@ FIRST_CANDIDATES = 450
 
 def suppress(boxes_xyxy: Tensor, scores: Tensor) -> list[Tensor]:
     """Per image, rows of x1, y1, x2, y2, confidence and class, on the CPU. A box may be kept for several classes."""
-    # A GPU picks the whole batch's candidates. The serial part is quicker on the host than as a wait per image.
-    image, box = (scores.amax(2) > MIN_CONFIDENCE).nonzero(as_tuple=True)
-    candidates = torch.cat([boxes_xyxy[image, box], scores[image, box]], 1).numpy(force=True)
-    starts = np.searchsorted(image.numpy(force=True), np.arange(1, len(scores)))
-    return [torch.from_numpy(_suppress_image(rows[:, :4], rows[:, 4:])) for rows in np.split(candidates, starts)]
+    images = zip(boxes_xyxy.numpy(force=True), scores.numpy(force=True), strict=True)
+    return [torch.from_numpy(_suppress_image(*image)) for image in images]
 
 
 def _suppress_image(boxes_xyxy: NDArray, scores: NDArray) -> NDArray:
@@ -31,9 +28,10 @@ def _suppress_image(boxes_xyxy: NDArray, scores: NDArray) -> NDArray:
     while True:
         count = min(count, available)
         best = pairs if count == len(pairs) else pairs[np.argpartition(scores[pairs], -count)[-count:]]
-        rows = np.column_stack([boxes_xyxy[best // classes], scores[best], (best % classes).astype(np.float32)])
+        box, class_ids = np.divmod(best[:, None], classes)
+        rows = np.concatenate([boxes_xyxy.take(box[:, 0], 0), scores[best, None], class_ids], 1, dtype=np.float32)
         apart = rows[:, :4] + rows[:, 5:] * CLASS_OFFSET_PX
         kept = torchvision.ops.nms(torch.from_numpy(apart), torch.from_numpy(scores[best]), NMS_IOU).numpy()
         if len(kept) >= MAX_DETECTIONS or count == available:
-            return rows[kept[:MAX_DETECTIONS]]
+            return rows.take(kept[:MAX_DETECTIONS], 0)
         count *= 3

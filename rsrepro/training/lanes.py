@@ -7,8 +7,6 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from rsrepro.models.detector import Detector
-
 Result = TypeVar("Result")
 
 
@@ -39,9 +37,6 @@ class Lane:
             tensor.record_stream(self._stream)
         with torch.cuda.stream(self._stream):
             yield
-
-    def graphs(self, detector: Detector) -> bool:
-        return self._stream is not None and detector.graphable
 
     def inbox(self, like: Tensor) -> Tensor:
         """A place for a graph's input. The lane's graphs share it, so fill it just before each replay."""

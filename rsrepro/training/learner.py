@@ -38,16 +38,17 @@ class Learner:
     """All of its tensors exist from the start and change only in place, which CUDA graphs and `restore` rely on."""
 
     def __init__(self, detector: Detector, schedule: Schedule, lane: Lane) -> None:
+        on_gpu = lane.device.type == "cuda"
         self.detector = place(detector, lane.device).train()
         self.steps = 0
         self._schedule = schedule
         self._last_update_step = -1
         self._parameters = {name: value for name, value in detector.named_parameters() if value.requires_grad}
         self._average = torch_utils.ModelEMA(detector)
-        self._optimizer = self._make_optimizer(fused=lane.device.type == "cuda")
+        self._optimizer = self._make_optimizer(fused=on_gpu)
         self._scaler = torch.amp.GradScaler(lane.device.type, enabled=schedule.recipe.amp)
         self._passes = PlainPasses(detector, self._scaler)
-        if lane.graphs(detector):
+        if on_gpu and detector.graphable:
             fuse_for_training(detector)  # Without a graph, the kernels' launches would cost more than they save.
             self._passes = GraphedPasses(detector, self._scaler, lane)
         self._loss_sum = torch.zeros(3, device=lane.device)

@@ -25,7 +25,7 @@ from rsrepro.training.lanes import Lane
 from rsrepro.training.learner import Counters, Learner
 from rsrepro.training.schedule import Schedule
 from rsrepro.training.tensors import DamagedTensors, load_tensors, save_tensors, tensors_sha256
-from rsrepro.training.validation import validation_on
+from rsrepro.training.validation import Validation
 
 
 class Snapshot(NamedTuple):
@@ -67,7 +67,7 @@ class Member:
         detector.fit_to_boxes(_box_sizes(split, spec.recipe.imgsz))
         self._initial_sha256 = tensors_sha256(detector.state_dict())
         self.learner = Learner(detector, self._schedule, lane)
-        self._validation = validation_on(lane, self.learner.averaged, spec.recipe.amp)
+        self._validation = Validation(self.learner.averaged, spec.recipe.amp, lane)
         if folder.checkpoint.exists():
             self._resume()
 

@@ -1,6 +1,7 @@
 """One network's passes over the validation images."""
 
 from collections.abc import Sequence
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -17,23 +18,27 @@ Found = Tensor | list[Tensor]
 """Each image's rows, where those of zero confidence are padding."""
 
 
-def validation_on(lane: Lane, detector: Detector, amp: bool) -> "Validation":
-    if lane.graphs(detector) and isinstance(detector, DenseDetector) and kernels_work(lane.device):
-        return GraphedValidation(detector, amp, lane)
-    return Validation(detector, amp)
-
-
 class Validation:
-    """Collects detections and losses batch by batch, in any order of images."""
+    """Collects detections and losses batch by batch, in any order of images.
 
-    def __init__(self, detector: Detector, amp: bool) -> None:
+    On a GPU, a batch is one graph where the detector allows, and the host then waits only at the end of a pass.
+    """
+
+    def __init__(self, detector: Detector, amp: bool, lane: Lane) -> None:
         self._detector, self._amp = detector, amp
+        plain_nms = type(detector).detect is DenseDetector.detect
+        self._nms_on_gpu = plain_nms and lane.device.type == "cuda" and kernels_work(lane.device)
+        self._graphs = Graphs[tuple[Tensor, Any]](lane) if self._nms_on_gpu and detector.graphable else None
         self._seen: list[tuple[Tensor, Found, dict[int, Placement]]] = []
 
     @torch.no_grad()
     def add(self, images: Tensor, targets: Targets, placements: dict[int, Placement]) -> None:
         """`placements` is keyed by each image's position among the validation samples."""
-        self._seen.append((*self._look(images, targets), placements))
+        if self._graphs is None:
+            loss, found = self._look(images, targets)
+        else:
+            loss, found = (held.clone() for held in self._graphs.run(self._look, self._look, images, targets))
+        self._seen.append((loss, found, placements))
 
     def end(self) -> tuple[Sequence[float] | None, Detections]:
         """The loss is None when the outputs overflowed, as half precision can while the norms' statistics are young."""
@@ -43,38 +48,16 @@ class Validation:
         return loss.tolist() if loss.isfinite().all() else None, gather_detections(found, placements)
 
     def _look(self, images: Tensor, targets: Targets) -> tuple[Tensor, Found]:
-        with self._precision(images):
-            outputs, loss = self._forward(images, targets)
-            return loss, self._detector.detect(outputs, (images.shape[2], images.shape[3]))
-
-    def _forward(self, images: Tensor, targets: Targets) -> tuple[list[Tensor], Tensor]:
-        outputs = self._detector(images)
-        return outputs, self._detector.loss(outputs, targets, (images.shape[2], images.shape[3])) / len(images)
-
-    def _precision(self, images: Tensor) -> torch.autocast:
+        size_hw = images.shape[2], images.shape[3]
         # A cached cast of a weight would be frozen into a graph.
-        return torch.autocast(images.device.type, torch.float16, self._amp, cache_enabled=False)
+        with torch.autocast(images.device.type, torch.float16, self._amp, cache_enabled=False):
+            outputs = self._detector(images)
+            loss = self._detector.loss(outputs, targets, size_hw) / len(images)
+            if not self._nms_on_gpu:
+                return loss, self._detector.detect(outputs, size_hw)
+            from rsrepro.training.kernels.nms import suppress_padded
 
-
-class GraphedValidation(Validation):
-    """A batch is one graph, NMS included, so the host waits for the GPU only at the end of a pass."""
-
-    _detector: DenseDetector
-
-    def __init__(self, detector: DenseDetector, amp: bool, lane: Lane) -> None:
-        super().__init__(detector, amp)
-        self._graphs = Graphs[tuple[Tensor, Tensor]](lane)
-
-    def _look(self, images: Tensor, targets: Targets) -> tuple[Tensor, Found]:
-        loss, found = self._graphs.run(self._look_on_device, self._look_on_device, images, targets)
-        return loss.clone(), found.clone()
-
-    def _look_on_device(self, images: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
-        from rsrepro.training.kernels.nms import suppress_padded
-
-        with self._precision(images):
-            outputs, loss = self._forward(images, targets)
-            return loss, suppress_padded(*self._detector.decode(outputs, (images.shape[2], images.shape[3])))
+            return loss, suppress_padded(*cast(DenseDetector, self._detector).decode(outputs, size_hw))
 
 
 def gather_detections(found: Sequence[Found], placements: Sequence[dict[int, Placement]]) -> Detections:

@@ -18,7 +18,7 @@ from rsrepro.training.job import Resources
 from rsrepro.training.lanes import Lane
 from rsrepro.training.learner import Learner
 from rsrepro.training.schedule import Schedule
-from rsrepro.training.validation import GraphedValidation, Validation, validation_on
+from rsrepro.training.validation import Validation
 from rsrepro.workspace import Workspace
 from tests.training.helpers import batches_of, tiny_recipe
 
@@ -85,8 +85,7 @@ def test_graphed_validation_gives_the_plain_loss_and_detections_and_follows_the_
     batches = batches_of(scenes, recipe)
     torch.manual_seed(0)
     detector = place(build_detector(resolve_model(name), 4, recipe), DEVICE).eval()
-    plain, graphed = Validation(detector, amp=True), validation_on(lane, detector, amp=True)
-    assert isinstance(graphed, GraphedValidation)
+    plain, graphed = (Validation(detector, True, one) for one in (Lane(torch.device("cpu")), lane))
 
     def one_pass(validation, sync_mode="default"):
         for number in (1, 0):
