@@ -9,11 +9,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 from benchmarks.race import EpochEnded, Timing, race
 from rsrepro.launch.crew import Crew
 from rsrepro.launch.hardware import usable_cores, usable_memory_bytes
+from rsrepro.launch.heap import keep_freed_memory
 from rsrepro.launch.options import LaunchOptions
 from rsrepro.launch.slots import cpu_slots, gpu_slots
 from rsrepro.launch.stopping import Stop
@@ -35,6 +37,7 @@ class Projection:
     hours: float
     startup_s: float  # Per timed process.
     epoch_s: float  # Of the machine's time, per run.
+    cores_busy: float  # Of all the machine's, in the steady epochs.
 
 
 def ours(workspace: Workspace, specs: Sequence[RunSpec], resources: Resources, steps: int, ended: EpochEnded) -> None:
@@ -45,6 +48,7 @@ def ours(workspace: Workspace, specs: Sequence[RunSpec], resources: Resources, s
         if run_id == specs[0].id and step > 1 and (step - 1) % steps == 0:
             ended()
 
+    keep_freed_memory()
     raise RuntimeError(train_cohort(workspace, specs, resources, lambda: False, on_step))
 
 
@@ -90,7 +94,7 @@ def projections(arguments: argparse.Namespace, paper: str, folder: Path) -> Iter
             sum(timing.epoch_s for timing in timings) / processes / runs_timed * len(whole.train) / len(split.train)
         )
         seconds = startup_s * startups / processes + epoch_s * recipe.epochs * len(specs)
-        return Projection(label, seconds / 3600, startup_s / len(timings), epoch_s)
+        return Projection(label, seconds / 3600, startup_s / len(timings), epoch_s, mean(t.cores_busy for t in timings))
 
     if "ours" in arguments.side:
         slots = default_slots(LaunchOptions(jobs=arguments.jobs, lanes=arguments.lanes), arguments.device)
@@ -145,13 +149,13 @@ def main() -> None:
     os.environ["OMP_NUM_THREADS"] = "1"  # Both sides set this for themselves, but only before torch is imported.
     for paper in arguments.paper:
         print(f"{paper}: {SEEDS} seeds of the ablation on {arguments.device}, projected")
-        print(f"{'':52}{'start-up, s':>12}{'epoch, s':>10}{'hours':>9}{'ratio':>8}")
+        print(f"{'':52}{'start-up, s':>12}{'epoch, s':>10}{'cores busy':>12}{'hours':>9}{'ratio':>8}")
         with tempfile.TemporaryDirectory() as folder:
             first = None
             for row in projections(arguments, paper, Path(folder)):
                 first = first or row
-                figures = f"{row.startup_s:12.1f}{row.epoch_s:10.3f}{row.hours:9.2f}{row.hours / first.hours:7.2f}x"
-                print(f"{row.label:52}{figures}", flush=True)
+                timed = f"{row.startup_s:12.1f}{row.epoch_s:10.3f}{row.cores_busy:12.0%}"
+                print(f"{row.label:52}{timed}{row.hours:9.2f}{row.hours / first.hours:7.2f}x", flush=True)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,8 @@ from itertools import pairwise
 from statistics import mean
 from typing import Any, NamedTuple
 
+import psutil
+
 EpochEnded = Callable[[], None]
 Trainer = Callable[[EpochEnded], None]
 """Trains for ever, and reports the end of each epoch, validation included."""
@@ -17,6 +19,7 @@ Trainer = Callable[[EpochEnded], None]
 class Timing(NamedTuple):
     startup_s: float  # What the first epoch and all before it took beyond a steady epoch.
     epoch_s: float
+    cores_busy: float
 
 
 class Enough(BaseException):
@@ -36,7 +39,7 @@ def race(trainers: Sequence[Trainer], processes: int, epochs: int) -> list[Timin
 
 
 def _run(trainer: Trainer, lane: int, epochs: int, began: float, barrier: Any, laps_done: Any) -> Timing:
-    first_epoch_s, marks = 0.0, []
+    first_epoch_s, marks, busy_percent = 0.0, [], []
 
     def epoch_ended() -> None:
         nonlocal first_epoch_s
@@ -47,6 +50,7 @@ def _run(trainer: Trainer, lane: int, epochs: int, began: float, barrier: Any, l
             raise Enough  # Another process may have stopped during this epoch, so it does not count.
         laps_done[lane] = len(marks)
         marks.append(time.time())
+        busy_percent.append(psutil.cpu_percent())  # Since the last call.
         if min(laps_done) >= epochs:
             raise Enough
 
@@ -58,4 +62,4 @@ def _run(trainer: Trainer, lane: int, epochs: int, began: float, barrier: Any, l
             laps_done[lane] = epochs
             barrier.abort()
     epoch_s = mean(later - earlier for earlier, later in pairwise(marks))
-    return Timing(max(first_epoch_s - epoch_s, 0), epoch_s)
+    return Timing(max(first_epoch_s - epoch_s, 0), epoch_s, mean(busy_percent[1:]) / 100)

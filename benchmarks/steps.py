@@ -15,6 +15,7 @@ from benchmarks.every_model import every_model
 from rsrepro.catalog.modules import BASELINE
 from rsrepro.catalog.names import resolve_model
 from rsrepro.evaluation.inference import network_input
+from rsrepro.launch.heap import keep_freed_memory
 from rsrepro.models.build import build_detector
 from rsrepro.models.detector import Targets
 from rsrepro.models.size import measure_size
@@ -76,6 +77,7 @@ def main() -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     torch.set_num_threads(1)
+    keep_freed_memory()
 
     print(f"Batches of {options.batch} at {options.imgsz} px on {device}.")
     print(f"{'model':<26}{'ms':>9}{'GFLOPs':>9}  time per FLOP, {BASELINE.name} = 1")

@@ -17,6 +17,7 @@ from contextlib import suppress
 from typing import Any, BinaryIO, Literal
 
 from rsrepro.errors import explain
+from rsrepro.launch.heap import keep_freed_memory
 
 EventKind = Literal["report", "returned", "refused", "raised", "died"]
 """`refused` carries a message for the user, `raised` a traceback and `died` an exit code."""
@@ -60,6 +61,7 @@ def serve() -> None:
     sys.stdout = sys.stderr
     signal.signal(signal.SIGTERM, lambda *_: setattr(channel, "stopping", True))
 
+    keep_freed_memory()
     tasks: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(orders, channel, tasks), daemon=True).start()
     for module in sys.argv[1:]:
