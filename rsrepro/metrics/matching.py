@@ -45,8 +45,11 @@ def find_overlaps(detections: Detections, labels: Labels, min_iou: float = 0.5, 
         counts = end[chunk] - first[chunk]
         detection = np.repeat(chunk, counts)
         label = by_group[np.arange(len(detection)) + np.repeat(end[chunk] - counts.cumsum(), counts)]
-        iou = _iou(detections.boxes_xyxy.take(detection, 0), labels.boxes_xyxy.take(label, 0))
-        parts.append(Overlaps(detection, label, iou).where(iou >= min_iou))
+        found, wanted = detections.boxes_xyxy.take(detection, 0), labels.boxes_xyxy.take(label, 0)
+        # Most pairs are side by side, which is cheaper to see than their overlap.
+        touching = np.flatnonzero((found[:, 0] < wanted[:, 2]) & (wanted[:, 0] < found[:, 2]))
+        iou = _iou(found.take(touching, 0), wanted.take(touching, 0))
+        parts.append(Overlaps(detection[touching], label[touching], iou).where(iou >= min_iou))
     pairs = Overlaps(*map(np.concatenate, zip(*parts, strict=True)))
     # Ties go as in COCO's evaluator: to the earlier detection and the later object.
     return pairs.where(
