@@ -13,6 +13,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
+from rsrepro.conventions import SPLIT_RATIO, SPLIT_SEED
 from rsrepro.errors import UserError
 from rsrepro.progress import OnProgress, silent
 from rsrepro.studies.starter import new_study
@@ -39,8 +40,8 @@ def split(
     dataset: str,
     source: AnyPath | None = None,
     *,
-    ratio: tuple[int, int] = (7, 3),
-    seed: int = 96,
+    ratio: tuple[int, int] = SPLIT_RATIO,
+    seed: int = SPLIT_SEED,
     official: bool = False,
     name: str | None = None,
     workspace: AnyPath | None = None,

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from rsrepro.cli.common import DEFAULT_WORKSPACE, WorkspaceOption, console, progress_bar
+from rsrepro.conventions import SPLIT_RATIO, SPLIT_SEED
 from rsrepro.errors import UserError
 from rsrepro.workspace import Workspace
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from rsrepro.splits.make import MadeSplit
 
 _PLACES_SHOWN = 6
+_DEFAULT_RATIO = ":".join(map(str, SPLIT_RATIO))
 
 
 def split(
@@ -28,8 +30,8 @@ def split(
             "$RSREPRO_DATA, else ./datasets.",
         ),
     ] = None,
-    ratio: Annotated[str, typer.Option(metavar="A:B", help="Training to validation.")] = "7:3",
-    seed: Annotated[int, typer.Option(help="Chooses among the balanced splits.")] = 96,
+    ratio: Annotated[str, typer.Option(metavar="A:B", help="Training to validation.")] = _DEFAULT_RATIO,
+    seed: Annotated[int, typer.Option(help="Chooses among the balanced splits.")] = SPLIT_SEED,
     official: Annotated[bool, typer.Option("--official", help="Keep the dataset's own lists.")] = False,
     name: Annotated[str | None, typer.Option(help="What --dataset will call this split.")] = None,
     download: Annotated[bool, typer.Option("--download", help="Fetch the dataset first (nwpu only).")] = False,

@@ -10,10 +10,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rsrepro.conventions import GREY
 from rsrepro.models.detector import Detector, SizeHW
 
 STRIDE = 32
-GREY = 114
 
 
 class Placement(NamedTuple):

@@ -6,9 +6,10 @@ import torchvision
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rsrepro.conventions import MAX_DETECTIONS
+
 MIN_CONFIDENCE = 0.001
 NMS_IOU = 0.7
-MAX_DETECTIONS = 300
 MAX_CANDIDATES = 30_000
 CLASS_OFFSET_PX = 7680
 FIRST_CANDIDATES = 450

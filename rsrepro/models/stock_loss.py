@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torchvision.ops import box_convert
 
+from rsrepro.conventions import MAX_DETECTIONS
 from rsrepro.models.detector import SizeHW, Targets
-from rsrepro.models.nms import MAX_DETECTIONS, MIN_CONFIDENCE
+from rsrepro.models.nms import MIN_CONFIDENCE
 from rsrepro.models.parts import loss as stock
 from rsrepro.models.parts import modules
 from rsrepro.models.yolo import YoloDetector, run_branch

@@ -7,13 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rsrepro.catalog.yaml_config import read_config
+from rsrepro.conventions import GREY
 from rsrepro.errors import UserError
 from rsrepro.models.parts import modules, tasks
 from rsrepro.models.stock_loss import EndToEndDetector, StockLossDetector
 from rsrepro.models.yolo import YoloDetector
 from rsrepro.studies.recipe import Recipe
-
-PADDING_GREY = 114 / 255
 
 
 class LayerGraph(nn.Module):
@@ -29,7 +28,7 @@ class LayerGraph(nn.Module):
     def forward(self, images: Tensor) -> list[Tensor]:
         height, width = images.shape[2:]
         if height % self.max_stride or width % self.max_stride:
-            images = F.pad(images, (0, -width % self.max_stride, 0, -height % self.max_stride), value=PADDING_GREY)
+            images = F.pad(images, (0, -width % self.max_stride, 0, -height % self.max_stride), value=GREY / 255)
         maps = [self.layers[0](images)]
         for layer, source in zip(self.layers[1:], self.sources[1:], strict=True):
             maps.append(layer(maps[source] if isinstance(source, int) else [maps[index] for index in source]))

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 
+from rsrepro.conventions import SPLIT_RATIO, SPLIT_SEED
 from rsrepro.datasets import tiles
 from rsrepro.datasets.download import download as download_archive
 from rsrepro.datasets.known import KNOWN
@@ -40,8 +41,8 @@ def make_split(
     dataset: str,
     source: Path | None = None,
     *,
-    ratio: tuple[int, int] = (7, 3),
-    seed: int = 96,
+    ratio: tuple[int, int] = SPLIT_RATIO,
+    seed: int = SPLIT_SEED,
     official: bool = False,
     name: str | None = None,
     download: bool = False,
@@ -102,7 +103,7 @@ def _check_options(name: str, ratio: tuple[int, int], seed: int, official: bool,
         raise UserError(f"Both terms of the ratio must be from 1 to {_MAX_RATIO_TERM:,}, as in 7:3.")
     if not 0 <= seed < 2**32:
         raise UserError(f"The seed must be from 0 to {2**32 - 1}.")
-    if official and (tuple(ratio), seed) != ((7, 3), 96):
+    if official and (tuple(ratio), seed) != (SPLIT_RATIO, SPLIT_SEED):
         raise UserError("--official keeps the dataset's own lists, so it takes no --ratio or --seed.")
     if two_sources:
         raise UserError("Give --source or --download, not both.")

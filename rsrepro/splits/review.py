@@ -5,11 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
+from rsrepro.conventions import MAX_DETECTIONS
 from rsrepro.datasets.known import KNOWN
 from rsrepro.datasets.record import Dataset, Sample, count_objects
 from rsrepro.splits.sides import Sides
-
-MAX_DETECTIONS = 300
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from rsrepro.evaluation.inference import GREY
+from rsrepro.conventions import GREY
 from rsrepro.models.parts import augment
 
 Labels = dict[str, Any]

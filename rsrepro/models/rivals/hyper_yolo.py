@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rsrepro.models.blocks.maps import channels_first, channels_last, enlarge
+from rsrepro.models.blocks.maps import channels_first, channels_last, enlarge, shrink
 from rsrepro.models.parts import modules
 from rsrepro.models.yolo import DetectV8, YoloDetector
 from rsrepro.models.yolov8n import sppf
@@ -83,12 +83,10 @@ class Body(nn.Module):
             backbone.append(stage(backbone[-1]))
         _, b1, b2, b3, b4, b5 = backbone
         b5 = self.pyramid(b5)
-        collected = self.collect(
-            torch.cat([F.avg_pool2d(b1, 8), F.avg_pool2d(b2, 4), F.avg_pool2d(b3, 2), b4, enlarge(b5)], 1)
-        )
+        collected = self.collect(torch.cat([shrink(b1, 8), shrink(b2, 4), shrink(b3, 2), b4, enlarge(b5)], 1))
         p3 = self.scatter3(torch.cat([enlarge(collected), b3], 1))
         p4 = self.scatter4(torch.cat([collected, b4], 1))
-        p5 = self.scatter5(torch.cat([F.avg_pool2d(collected, 2), b5], 1))
+        p5 = self.scatter5(torch.cat([shrink(collected, 2), b5], 1))
         p4 = self.out4(torch.cat([self.down3(p3), p4], 1))
         return [p3, p4, self.out5(torch.cat([self.down4(p4), p5], 1))]
 

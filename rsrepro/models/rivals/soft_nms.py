@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from rsrepro.models.nms import MAX_CANDIDATES, MAX_DETECTIONS, MIN_CONFIDENCE
+from rsrepro.conventions import MAX_DETECTIONS
+from rsrepro.models.nms import MAX_CANDIDATES, MIN_CONFIDENCE
 
 SIGMA = 0.5
 

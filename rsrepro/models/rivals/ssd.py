@@ -10,9 +10,9 @@ from torchvision.models.detection import ssd
 from torchvision.models.detection.anchor_utils import DefaultBoxGenerator
 from torchvision.ops import box_convert, box_iou
 
+from rsrepro.conventions import GREY
 from rsrepro.models.detector import DenseDetector, SizeHW, Targets
 from rsrepro.models.rivals.torchvision_io import Standardise, per_image, vgg16_features
-from rsrepro.models.yaml_network import PADDING_GREY
 from rsrepro.studies.recipe import Recipe
 
 CHANNELS = [512, 1024, 512, 256, 256, 256]
@@ -87,7 +87,7 @@ class Ssd300(Ssd):
 
     def forward(self, images: Tensor) -> list[Tensor]:
         longer = max(images.shape[2:])
-        square = F.pad(images, (0, longer - images.shape[3], 0, longer - images.shape[2]), value=PADDING_GREY)
+        square = F.pad(images, (0, longer - images.shape[3], 0, longer - images.shape[2]), value=GREY / 255)
         return super().forward(F.interpolate(square, (SIDE_300, SIDE_300), mode="bilinear"))
 
     def default_boxes(self, size_hw: SizeHW) -> Tensor:
