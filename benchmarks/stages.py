@@ -1,4 +1,7 @@
-"""CPU time of the two stages around the network, beside stock Ultralytics: making batches, and scoring raw outputs."""
+"""The two stages around the network, beside stock Ultralytics: making batches, and scoring raw outputs.
+
+Times are processor time on one thread, except that scoring on a GPU is timed by the clock.
+"""
 
 import argparse
 import tempfile
@@ -13,11 +16,11 @@ import torch
 from torchvision.ops import box_convert
 
 from benchmarks.peer import StockTrainer
-from rsrepro.evaluation.inference import network_input, restore
+from rsrepro.evaluation.inference import network_input
 from rsrepro.metrics.average_precision import ultralytics_ap
 from rsrepro.metrics.detections import Detections, Labels
 from rsrepro.metrics.scoring import Rule, accuracy, at_best_f1
-from rsrepro.models.detector import DenseDetector
+from rsrepro.models.detector import DenseDetector, Targets, place
 from rsrepro.models.nms import suppress
 from rsrepro.runs.folder import list_runs
 from rsrepro.splits.export import export_yolo
@@ -30,18 +33,21 @@ from rsrepro.training.batches import Batches
 from rsrepro.training.pictures import Pictures
 from rsrepro.training.schedule import Schedule
 from rsrepro.training.trained import load_trained
+from rsrepro.training.validation import gather_detections
 from rsrepro.workspace import Workspace
 
 ROWS = 8
 TODAY = Rule(partial(ultralytics_ap, credit_unreached=False), at_best_f1, second_choice=True)
 
 
-def cpu_seconds(work: Callable[[], Any], repeats: int) -> tuple[float, Any]:
+def quickest(
+    work: Callable[[], Any], repeats: int, clock: Callable[[], float] = time.process_time
+) -> tuple[float, Any]:
     times = []
     for _ in range(repeats):
-        started = time.process_time()
+        started = clock()
         result = work()
-        times.append(time.process_time() - started)
+        times.append(clock() - started)
     return min(times), result
 
 
@@ -52,27 +58,35 @@ def our_batches(workspace: Workspace, split: Split, recipe: Recipe) -> Batches:
 
 def compare_loaders(batches: Batches, peer: StockTrainer, images: int) -> None:
     loader = peer.get_dataloader(peer.data["train"], peer.args.batch, rank=-1)
-    theirs, _ = cpu_seconds(lambda: sum(1 for _ in loader), 2)
+    theirs, _ = quickest(lambda: sum(1 for _ in loader), 2)
     tickets = list(islice(batches.tickets(0, 0), len(loader)))
-    ours, _ = cpu_seconds(lambda: sum(len(batches[ticket].pixels) for ticket in tickets), 2)
+    ours, _ = quickest(lambda: sum(len(batches[ticket].pixels) for ticket in tickets), 2)
     print(f"Loader: {images / ours:.0f} images/s against {images / theirs:.0f}.", end=" ")
     print(f"Per model of {ROWS}, {ROWS * theirs / ours:.1f}x less CPU time.")
 
 
 @torch.no_grad()
 def compare_scoring(label: str, detector: DenseDetector, batches: Batches, split: Split, peer: StockTrainer) -> None:
+    device = next(detector.parameters()).device
+    on_gpu, nms = device.type == "cuda", suppress
+    if on_gpu:
+        from rsrepro.training.kernels.nms import suppress_padded as nms
     tickets = [ticket for ticket in batches.tickets(0, 0) if ticket.validation and ticket.epoch == 0]
-    ours_in, theirs_in = [], []
-    for _, pixels, targets, placements in map(batches.__getitem__, tickets):
-        images = network_input(pixels, torch.device("cpu"))
+    ours_in, theirs_in, placements, on_canvas = [], [], [], []
+    for _, pixels, targets, places in map(batches.__getitem__, tickets):
+        images = network_input(pixels, device)
         height, width = images.shape[2:]
-        boxes_xyxy, scores = detector.decode(detector(images), (height, width))
-        ours_in.append((boxes_xyxy, scores, placements, targets))
+        with torch.autocast(device.type, torch.float16, on_gpu):
+            boxes_xyxy, scores = detector.decode(detector(images), (height, width))
+        ours_in.append((boxes_xyxy, scores))
+        on_canvas.append((targets.image_index + sum(map(len, placements)), *targets[1:]))
+        placements.append(places)
+        targets = Targets(*(tensor.to(device) for tensor in targets))
         stock_batch = {
             "img": images[:, :0],
             "batch_idx": targets.image_index,
             "cls": targets.class_ids[:, None].float(),
-            "bboxes": box_convert(targets.boxes_xyxy, "xyxy", "cxcywh") / torch.tensor([width, height] * 2),
+            "bboxes": box_convert(targets.boxes_xyxy, "xyxy", "cxcywh") / images.new_tensor([width, height] * 2),
             **dict.fromkeys(["ori_shape", "ratio_pad", "im_file"], [""] * len(images)),
         }
         theirs_in.append(
@@ -80,10 +94,7 @@ def compare_scoring(label: str, detector: DenseDetector, batches: Batches, split
         )
 
     def ours() -> Detections:
-        found = {}
-        for boxes_xyxy, scores, placements, _ in ours_in:
-            found |= dict(zip(placements, map(restore, suppress(boxes_xyxy, scores), placements.values()), strict=True))
-        detections = Detections.from_rows([found[index] for index in range(len(found))])
+        detections = gather_detections([nms(*outputs) for outputs in ours_in], placements)
         accuracy(detections, labels, TODAY)
         return detections
 
@@ -95,15 +106,14 @@ def compare_scoring(label: str, detector: DenseDetector, batches: Batches, split
 
     peer.test_loader, labels = None, Labels.of(split.val)
     validator = peer.get_validator()
-    validator.device, validator.data, validator.training = torch.device("cpu"), peer.data, True
-    (our_s, detections), (their_s, expected) = cpu_seconds(ours, 3), cpu_seconds(theirs, 3)
+    validator.device, validator.data, validator.training = device, peer.data, True
+    clock = time.perf_counter if on_gpu else time.process_time  # Both end with their figures on the host.
+    (our_s, detections), (their_s, expected) = quickest(ours, 3, clock), quickest(theirs, 3, clock)
 
     # Ultralytics scores unclipped boxes on the padded canvas, so that is where the two can be equal.
-    rows = [one.numpy() for boxes_xyxy, scores, *_ in ours_in for one in suppress(boxes_xyxy, scores)]
-    size = len(ours_in[0][2])
-    shifted = [(t.image_index + size * number, *t[1:]) for number, (*_, t) in enumerate(ours_in)]
-    on_canvas = Labels(*(torch.cat(column).numpy() for column in zip(*shifted, strict=True)))
-    figures = accuracy(Detections.from_rows(rows), on_canvas, TODAY).model_dump().values()
+    rows = [one[one[:, 4] > 0].numpy(force=True) for outputs in ours_in for one in nms(*outputs)]
+    canvas_labels = Labels(*(torch.cat(column).numpy() for column in zip(*on_canvas, strict=True)))
+    figures = accuracy(Detections.from_rows(rows), canvas_labels, TODAY).model_dump().values()
     difference = max(abs(one - other) for one, other in zip(figures, expected, strict=True))
     print(
         f"Scoring {label}, {len(detections.class_ids) / len(split.val):.0f} detections an image, "
@@ -115,13 +125,14 @@ def compare_scoring(label: str, detector: DenseDetector, batches: Batches, split
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workspace", type=Path, help="with a split named nwpu; each run on it with weights is scored")
+    parser.add_argument("--device", type=torch.device, default="cpu", help="cpu or cuda:N")
     parser.add_argument("--no-loader", action="store_true")
     arguments = parser.parse_args()
     workspace = Workspace.open(arguments.workspace)
     split, recipe = load_split(workspace, find_split(workspace, "nwpu").id), load_study("ffr").recipe
     with tempfile.TemporaryDirectory() as folder:
         data_yaml = export_yolo(workspace, split, Path(folder, "yolo"))
-        peer = StockTrainer("yolov8n", recipe, data_yaml, Path(folder, "run"), device="cpu")
+        peer = StockTrainer("yolov8n", recipe, data_yaml, Path(folder, "run"), device=str(arguments.device))
         peer.setup_model()
         peer.set_model_attributes()
         torch.set_num_threads(1)
@@ -129,7 +140,7 @@ def main() -> None:
             compare_loaders(our_batches(workspace, split, recipe), peer, len(split.train))
         for run in list_runs(workspace):
             if (spec := run.spec()) and spec.split_id == split.info.id and run.weights("strict").exists():
-                detector = load_trained(workspace, spec, "strict")
+                detector = place(load_trained(workspace, spec, "strict"), arguments.device)
                 if isinstance(detector, DenseDetector) and spec.recipe.fraction == 1:
                     label = f"{spec.model.name} after {spec.recipe.epochs} epochs at {spec.recipe.imgsz} px"
                     batches = our_batches(workspace, split, spec.recipe.model_copy(update={"val_period": 1}))

@@ -34,8 +34,8 @@ class Detector(nn.Module, ABC):
     """Everything that training changes is a parameter or a buffer updated in place, so that resuming is exact."""
 
     graphable: bool = True
-    """Whether `forward` and `loss` can be a CUDA graph: no shape depends on a tensor's values, nothing is drawn at
-    random, read by the host or copied from it, and `Targets.padded` changes nothing."""
+    """Whether `forward`, `loss` and `decode` can be a CUDA graph: no shape depends on a tensor's values, nothing is
+    drawn at random, read by the host or copied from it, and `Targets.padded` changes nothing."""
 
     @abstractmethod
     def forward(self, images: Tensor) -> list[Tensor]:

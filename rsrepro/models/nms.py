@@ -17,20 +17,8 @@ FIRST_CANDIDATES = 450
 
 def suppress(boxes_xyxy: Tensor, scores: Tensor) -> list[Tensor]:
     """Per image, rows of x1, y1, x2, y2, confidence and class, on the CPU. A box may be kept for several classes."""
-    images = _fetch_candidates(boxes_xyxy, scores) if scores.is_cuda else _as_arrays(boxes_xyxy, scores)
+    images = zip(boxes_xyxy.numpy(force=True), scores.numpy(force=True), strict=True)
     return [torch.from_numpy(_suppress_image(*image)) for image in images]
-
-
-def _as_arrays(boxes_xyxy: Tensor, scores: Tensor) -> list[tuple[NDArray, NDArray]]:
-    return list(zip(boxes_xyxy.numpy(force=True), scores.numpy(force=True), strict=True))
-
-
-def _fetch_candidates(boxes_xyxy: Tensor, scores: Tensor) -> list[tuple[NDArray, NDArray]]:
-    """A GPU picks the whole batch's candidates. The serial part is quicker on the host than as a wait per image."""
-    image, box = (scores.amax(2) > MIN_CONFIDENCE).nonzero(as_tuple=True)
-    candidates = torch.cat([boxes_xyxy[image, box], scores[image, box]], 1).numpy(force=True)
-    starts = np.searchsorted(image.numpy(force=True), np.arange(1, len(scores)))
-    return [(rows[:, :4], rows[:, 4:]) for rows in np.split(candidates, starts)]
 
 
 def _suppress_image(boxes_xyxy: NDArray, scores: NDArray) -> NDArray:

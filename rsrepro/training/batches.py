@@ -1,5 +1,6 @@
 """Any batch of a run, made from its ticket alone."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rsrepro.evaluation.inference import STRIDE, Placement, canvas_size, letterbox
-from rsrepro.models.detector import Targets
+from rsrepro.models.detector import SizeHW, Targets
 from rsrepro.training.augmentation import Augmenter
 from rsrepro.training.pictures import Pictures
 from rsrepro.training.schedule import Schedule
@@ -37,7 +38,9 @@ class Batches(torch.utils.data.Dataset):
         # As in Ultralytics: twice the batch, of pictures with like shapes, so that little is padding.
         by_shape = np.argsort([sample.height / sample.width for sample in val.samples], kind="stable").tolist()
         size = 2 * schedule.recipe.batch
-        self._val_groups = [by_shape[start : start + size] for start in range(0, len(by_shape), size)]
+        groups = [by_shape[start : start + size] for start in range(0, len(by_shape), size)]
+        # Largest first, so that the others fit in the GPU memory that it leaves.
+        self._val_groups = sorted(groups, key=lambda group: -len(group) * math.prod(self._canvas(group)))
 
     def tickets(self, first_epoch: int, first_step: int) -> Iterator[Ticket]:
         """The rest of the run. `first_step` may be the one after `first_epoch`, if its validation is still due."""
@@ -69,9 +72,8 @@ class Batches(torch.utils.data.Dataset):
     def _validation(self, ticket: Ticket) -> Batch:
         indices, imgsz = self._val_groups[ticket.number], self._val.imgsz
         samples = [self._val.samples[index] for index in indices]
-        sizes_hw = [(sample.height, sample.width) for sample in samples]
-        canvas_hw = canvas_size(sizes_hw, imgsz, margin_px=STRIDE // 2)
-        placements = [Placement.centred(size_hw, imgsz, canvas_hw) for size_hw in sizes_hw]
+        canvas_hw = self._canvas(indices)
+        placements = [Placement.centred((sample.height, sample.width), imgsz, canvas_hw) for sample in samples]
         boxes_xyxy = [placement.to_canvas(s.boxes_xyxy) for placement, s in zip(placements, samples, strict=True)]
         return Batch(
             ticket,
@@ -79,6 +81,10 @@ class Batches(torch.utils.data.Dataset):
             _targets([sample.class_ids for sample in samples], boxes_xyxy),
             dict(zip(indices, placements, strict=True)),
         )
+
+    def _canvas(self, indices: Sequence[int]) -> SizeHW:
+        samples = (self._val.samples[index] for index in indices)
+        return canvas_size([(sample.height, sample.width) for sample in samples], self._val.imgsz, STRIDE // 2)
 
 
 def _targets(class_ids: Sequence[NDArray], boxes_xyxy: Sequence[NDArray]) -> Targets:

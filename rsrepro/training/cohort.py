@@ -112,8 +112,7 @@ class _Cohort:
         self._clock += elapsed
         for member in [member for member in self.members.values() if member.wants(batch.ticket)]:
             member.seconds += elapsed
-            queue = member.lane.leave() if batch.ticket.validation else member.lane.queue(images, *targets)
-            with self.sparing_others(member.spec), queue:
+            with self.sparing_others(member.spec), member.lane.queue(images, *targets):
                 member.take(batch.ticket, images, targets, batch.placements)
                 if not batch.ticket.validation:
                     self._report(member)

@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 from torch import Tensor
+
+Result = TypeVar("Result")
 
 
 class Lane:
@@ -15,6 +18,7 @@ class Lane:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
         self._graphs: list[torch.cuda.CUDAGraph] = []  # The pool lives only as long as a graph that uses it.
+        self._inbox = torch.empty(0)
 
     def seed(self, value: int) -> None:
         """As `torch.manual_seed`, which takes a millisecond to consider every other kind of device."""
@@ -34,14 +38,13 @@ class Lane:
         with torch.cuda.stream(self._stream):
             yield
 
-    @contextmanager
-    def leave(self) -> Iterator[None]:
-        """Put work on the common stream, after this lane's. Memory outside graphs is cached for each stream apart."""
-        if self._stream is not None:
-            torch.cuda.current_stream(self.device).wait_stream(self._stream)
-        yield
+    def inbox(self, like: Tensor) -> Tensor:
+        """A place for a graph's input. The lane's graphs share it, so fill it just before each replay."""
+        if self._inbox.numel() < like.numel():
+            self._inbox = like.new_empty(like.numel())
+        return self._inbox.as_strided(like.shape, like.stride())
 
-    def record(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def record(self, work: Callable[[], Result]) -> Callable[[], Result]:
         """Capture `work` without running it. What a replay returns holds only until the lane's next replay."""
         graph = torch.cuda.CUDAGraph()
         self._graphs.append(graph)
@@ -52,7 +55,7 @@ class Lane:
         finally:
             graph.capture_end()
 
-        def replay() -> Tensor:
+        def replay() -> Result:
             graph.replay()
             return result
 

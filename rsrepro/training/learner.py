@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from rsrepro.models.detector import Detector, Targets, place
 from rsrepro.models.parts import torch_utils
 from rsrepro.records import Record
-from rsrepro.training.fused_norms import fuse_norms
+from rsrepro.training.fusing import fuse_for_training
 from rsrepro.training.lanes import Lane
 from rsrepro.training.passes import GraphedPasses, PlainPasses
 from rsrepro.training.schedule import Schedule
@@ -49,7 +49,7 @@ class Learner:
         self._scaler = torch.amp.GradScaler(lane.device.type, enabled=schedule.recipe.amp)
         self._passes = PlainPasses(detector, self._scaler)
         if on_gpu and detector.graphable:
-            fuse_norms(detector)  # Without a graph, their launches would cost more than they save.
+            fuse_for_training(detector)  # Without a graph, the kernels' launches would cost more than they save.
             self._passes = GraphedPasses(detector, self._scaler, lane)
         self._loss_sum = torch.zeros(3, device=lane.device)
 

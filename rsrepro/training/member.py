@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from rsrepro.evaluation.inference import Placement
-from rsrepro.evaluation.validation import Validation
 from rsrepro.metrics.detections import Detections, Labels
 from rsrepro.metrics.scores import Accuracy, Protocol
 from rsrepro.metrics.scoring import accuracy, score
@@ -26,6 +25,7 @@ from rsrepro.training.lanes import Lane
 from rsrepro.training.learner import Counters, Learner
 from rsrepro.training.schedule import Schedule
 from rsrepro.training.tensors import DamagedTensors, load_tensors, save_tensors, tensors_sha256
+from rsrepro.training.validation import Validation
 
 
 class Snapshot(NamedTuple):
@@ -67,7 +67,7 @@ class Member:
         detector.fit_to_boxes(_box_sizes(split, spec.recipe.imgsz))
         self._initial_sha256 = tensors_sha256(detector.state_dict())
         self.learner = Learner(detector, self._schedule, lane)
-        self._validation = Validation(self.learner.averaged, spec.recipe.amp)
+        self._validation = Validation(self.learner.averaged, spec.recipe.amp, lane)
         if folder.checkpoint.exists():
             self._resume()
 
@@ -127,8 +127,7 @@ class Member:
         if not validated:
             self.history.append(Epoch(train_loss=train_loss))
             return
-        val_loss, detections = self._validation.loss(), self._validation.detections()
-        self._validation = Validation(self.learner.averaged, self.spec.recipe.amp)
+        val_loss, detections = self._validation.end()
         self.history.append(
             Epoch(train_loss=train_loss, val_loss=val_loss, accuracy=accuracy(detections, self._labels))
         )

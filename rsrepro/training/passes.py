@@ -1,15 +1,13 @@
 """A step's forward pass, loss and backward pass: run plainly, or replayed as one CUDA graph."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from rsrepro.models.detector import Detector, Targets
+from rsrepro.training.graphs import Graphs
 from rsrepro.training.lanes import Lane
-
-FEWEST_OBJECT_SLOTS = 128
 
 
 class PlainPasses:
@@ -40,32 +38,16 @@ class PlainPasses:
 
 
 class GraphedPasses(PlainPasses):
-    """One launch in place of thousands. Objects are padded to a power of two, so a few graphs serve all batches."""
-
     def __init__(self, detector: Detector, scaler: torch.amp.GradScaler, lane: Lane) -> None:
         super().__init__(detector, scaler)
-        self._lane = lane
-        self._images: dict[torch.Size, Tensor] = {}
-        self._graphs: dict[tuple[torch.Size, int], tuple[Targets, Callable[[], Tensor]]] = {}
+        self._graphs = Graphs[Tensor](lane)
 
     def __call__(self, images: Tensor, targets: Targets) -> Tensor:
-        if images.shape not in self._images:
-            self._rehearse(images, targets)
-            self._images[images.shape] = torch.empty_like(images)
-        slots = max(1 << (len(targets.class_ids) - 1).bit_length(), FEWEST_OBJECT_SLOTS)
-        padded, key = targets.padded(slots), (images.shape, slots)
-        if key not in self._graphs:
-            self._graphs[key] = padded, self._lane.record(partial(self._accumulate, self._images[images.shape], padded))
-        held_targets, replay = self._graphs[key]
-        for held, new in zip((self._images[images.shape], *held_targets), (images, *padded), strict=True):
-            held.copy_(new)
-        return replay()
+        return self._graphs.run(self._accumulate, self._rehearse, images, targets)
 
     def _rehearse(self, images: Tensor, targets: Targets) -> None:
-        """Let the libraries set themselves up, which they may not do in a capture, and leave the network as it was."""
         buffers = list(self._detector.buffers())
         before = [buffer.clone() for buffer in buffers]
-        self._differentiate(images, targets.padded(len(targets.class_ids) + 1))
+        self._differentiate(images, targets)
         for buffer, value in zip(buffers, before, strict=True):
             buffer.copy_(value)
-        torch.cuda.empty_cache()  # A graph cannot use the memory that this pass left in the cache.

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from rsrepro.models import nms
+from rsrepro.models.nms import suppress
 from rsrepro.models.parts import tal
 
 
@@ -12,11 +12,9 @@ from rsrepro.models.parts import tal
     [(600, 1.0), (12, 1.0), (45, 0.5), (600, 0.01), (600, 0.0)],
     ids=["300 survive at once", "nearly all suppressed", "needs a second look", "sparse", "nothing"],
 )
-@pytest.mark.parametrize("route", [nms._as_arrays, nms._fetch_candidates], ids=["a CPU's route", "a GPU's route"])
-def test_detections_equal_ultralytics(spread_px, share_confident, route, monkeypatch):
+def test_detections_equal_ultralytics(spread_px, share_confident):
     from ultralytics.utils.nms import non_max_suppression
 
-    monkeypatch.setattr(nms, "_as_arrays", route)
     torch.manual_seed(0)
     shape = (3, 1500, 4)
     boxes_xywh = torch.cat([50 + torch.rand(3, 1500, 2) * spread_px, 40 + torch.rand(3, 1500, 2) * 10], 2)
@@ -25,4 +23,4 @@ def test_detections_equal_ultralytics(spread_px, share_confident, route, monkeyp
     scores[1] = 0
     stock = torch.cat([boxes_xywh, scores], 2).mT
     expected = non_max_suppression(stock, 0.001, 0.7, multi_label=True, max_time_img=math.inf)
-    torch.testing.assert_close(nms.suppress(tal.xywh2xyxy(boxes_xywh), scores), expected, rtol=0, atol=0)
+    torch.testing.assert_close(suppress(tal.xywh2xyxy(boxes_xywh), scores), expected, rtol=0, atol=0)

@@ -1,16 +1,25 @@
 """The fast path on a GPU against the plain one. These skip without CUDA."""
 
+import gc
+import shutil
+
+import numpy as np
 import pytest
 import torch
 
 from rsrepro.catalog.names import resolve_model
 from rsrepro.evaluation.inference import network_input
 from rsrepro.models.build import build_detector
-from rsrepro.models.detector import Targets
+from rsrepro.models.detector import Targets, place
+from rsrepro.studies.run_spec import RunSpec
 from rsrepro.training.batches import Ticket
+from rsrepro.training.cohort import train_cohort
+from rsrepro.training.job import Resources
 from rsrepro.training.lanes import Lane
 from rsrepro.training.learner import Learner
 from rsrepro.training.schedule import Schedule
+from rsrepro.training.validation import Validation
+from rsrepro.workspace import Workspace
 from tests.training.helpers import batches_of, tiny_recipe
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -43,8 +52,8 @@ def error(tensors, reference, part):
     return float((ours - theirs).norm() / theirs.norm())
 
 
-def test_graphs_lanes_and_fused_norms_give_the_plain_losses_and_gradients(scenes, monkeypatch):
-    monkeypatch.setattr("rsrepro.training.passes.FEWEST_OBJECT_SLOTS", 1)
+def test_graphs_lanes_and_kernels_give_the_plain_losses_and_gradients(scenes, monkeypatch):
+    monkeypatch.setattr("rsrepro.training.graphs.FEWEST_OBJECT_SLOTS", 1)
     recipe, shared = tiny_recipe(imgsz=160, nbs=64, warmup_epochs=0), Lane(DEVICE)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         fast = accumulate(scenes, recipe, [shared, Lane(DEVICE), shared], fast=True)
@@ -68,3 +77,51 @@ def test_a_step_never_waits_for_the_gpu(scenes):
         finally:
             torch.cuda.set_sync_debug_mode("default")
         assert learner.counters().average_updates == 2
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_graphed_validation_gives_the_plain_loss_and_detections_and_follows_the_weights(scenes, name):
+    recipe, lane = tiny_recipe(imgsz=160, batch=2, amp=True), Lane(DEVICE)
+    batches = batches_of(scenes, recipe)
+    torch.manual_seed(0)
+    detector = place(build_detector(resolve_model(name), 4, recipe), DEVICE).eval()
+    plain, graphed = (Validation(detector, True, one) for one in (Lane(torch.device("cpu")), lane))
+
+    def one_pass(validation, sync_mode="default"):
+        for number in (1, 0):
+            _, pixels, targets, placements = batches[Ticket(0, number, True, False)]
+            images, targets = network_input(pixels, DEVICE), Targets(*(t.to(DEVICE) for t in targets))
+            torch.cuda.set_sync_debug_mode(sync_mode)
+            try:
+                validation.add(images, targets, placements)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        return validation.end()
+
+    with lane.queue():
+        first_loss, _ = one_pass(graphed)
+        # Fresh weights score every box alike, and the order of equals is not defined.
+        for norm in (layer for layer in detector.modules() if isinstance(layer, torch.nn.BatchNorm2d)):
+            norm.momentum = 1.0
+        with torch.no_grad():
+            detector.train()(network_input(batches[Ticket(0, 0, True, False)].pixels, DEVICE))
+        detector.eval()
+        (loss, found), (plain_loss, plain_found) = one_pass(graphed, "error"), one_pass(plain)
+    assert loss == pytest.approx(plain_loss, rel=1e-4)
+    assert loss != pytest.approx(first_loss, rel=1e-2)
+    ours, theirs = ({*map(tuple, np.column_stack([*vars(one).values()]))} for one in (found, plain_found))
+    print(name, len(ours), len(theirs), len(ours & theirs))
+    assert len(ours & theirs) > 0.9 * len(ours | theirs) > 100
+
+
+def test_a_finished_cohort_leaves_no_graph_behind(scenes, tmp_path):
+    workspace = Workspace.open(shutil.copytree(scenes[0].root, tmp_path / "work"))
+    spec = RunSpec(split_id=scenes[1].info.id, model=resolve_model("haf-yolo"), recipe=tiny_recipe(amp=True), seed=96)
+    gc.collect()
+    gc.disable()
+    try:
+        outcomes = train_cohort(workspace, [spec], Resources(str(DEVICE)), lambda: False, lambda *_: None)
+        assert not [kept for kept in gc.get_objects() if type(kept) is torch.cuda.CUDAGraph]
+    finally:
+        gc.enable()
+    assert outcomes[spec.id].state == "final", outcomes[spec.id].error

@@ -5,11 +5,23 @@ torchvision's is several times slower on a CPU, where a NaN offset also crashes 
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from rsrepro.models.blocks.maps import channels_first
+from rsrepro.models.blocks.maps import channels_first, channels_last
 
 TAPS = 9
+
+
+class DeformableConv(nn.Conv2d):
+    """The input may end in spare channels, which are ignored."""
+
+    def __init__(self, in_channels: int, out_channels: int) -> None:
+        super().__init__(in_channels, out_channels, 3, bias=False)
+
+    def forward(self, x: Tensor, offsets: Tensor, modulation: Tensor) -> Tensor:  # type: ignore[override]
+        # A slice would hand its gradient back channels-first, and every layer before it would then convert.
+        used, _ = channels_last(x).split([self.in_channels, x.shape[1] - self.in_channels], 3)
+        return deformable_conv(channels_first(used), offsets, modulation, self.weight)
 
 
 def deformable_conv(x: Tensor, offsets: Tensor, modulation: Tensor, weight: Tensor) -> Tensor:

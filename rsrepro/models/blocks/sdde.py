@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rsrepro.models.blocks.deformable import TAPS, deformable_conv
+from rsrepro.models.blocks.deformable import TAPS, DeformableConv
 from rsrepro.models.blocks.maps import channels_first, channels_last
 from rsrepro.models.parts import torch_utils
 
@@ -27,22 +27,19 @@ class SDDE(nn.Module):
         self.vertical = nn.Conv2d(channels, WIDTH, (3, 1), bias=False)
         self.offset_hidden = nn.Conv2d(channels, 3 * TAPS, 3)
         self.offset_out = nn.Linear(3 * TAPS, 3 * TAPS)
-        self.deformable = nn.Conv2d(channels, WIDTH, 3, bias=False)
+        self.deformable = DeformableConv(channels, WIDTH)
         self.norm: nn.Module = nn.BatchNorm2d(WIDTH)
+        self.act: nn.Module = nn.SiLU()
         nn.init.zeros_(self.offset_out.weight)
         nn.init.zeros_(self.offset_out.bias)
 
     def forward(self, backbone: Tensor, neck: Tensor) -> Tensor:
-        channels = self.deformable.in_channels
-        spare = -channels % ALIGNMENT
+        spare = -self.deformable.in_channels % ALIGNMENT
         grid = F.pad(coordinates(neck), (0, spare)).expand(len(neck), -1, -1, -1)
         enhanced = channels_first(torch.cat([channels_last(neck), grid], 3))
         strips, hidden = self._regular_convolutions(enhanced, spare)
         offsets, modulation = channels_first(self.offset_out(F.silu(hidden))).split([2 * TAPS, TAPS], 1)
-        # A slice would hand its gradient back channels-first, and every layer before it would then convert.
-        unpadded = channels_first(channels_last(enhanced).split([channels, spare], 3)[0])
-        deformed = deformable_conv(unpadded, offsets, modulation.sigmoid(), self.deformable.weight)
-        return F.silu(self.norm(deformed + channels_first(strips)))
+        return self.act(self.norm(self.deformable(enhanced, offsets, modulation.sigmoid()) + channels_first(strips)))
 
     def plain_macs(self, backbone: Tensor, neck: Tensor) -> int:
         layers = (self.horizontal, self.vertical, self.offset_hidden, self.offset_out, self.deformable)

@@ -146,7 +146,7 @@ def _as_rows(maps: Tensor, *, dense: bool) -> Tensor:
     return torch.empty_like(maps, memory_format=torch.channels_last).copy_(maps)
 
 
-class NormSiLU(torch.autograd.Function):
+class _NormSiLU(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, norm: torch.nn.BatchNorm2d) -> Tensor:
         x = _as_rows(x, dense=True)
@@ -160,3 +160,10 @@ class NormSiLU(torch.autograd.Function):
         x, moments, weight, bias = ctx.saved_tensors
         x_grad, (bias_grad, weight_grad) = _run(x, _as_rows(grad, dense=False), moments, weight, bias, ctx.norm)
         return x_grad, weight_grad, bias_grad, None
+
+
+class FusedNorm(torch.nn.BatchNorm2d):
+    """Batch norm, then SiLU, for training only."""
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return _NormSiLU.apply(maps, self.weight, self.bias, self)

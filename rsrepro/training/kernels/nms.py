@@ -1,0 +1,46 @@
+"""`models.nms.suppress` for a whole batch on the GPU, with fixed shapes and no wait for the host."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rsrepro.conventions import MAX_DETECTIONS
+from rsrepro.models.nms import CLASS_OFFSET_PX, MAX_CANDIDATES, MIN_CONFIDENCE, NMS_IOU
+
+
+@triton.jit(do_not_specialize=["candidates"])
+def _survivors(boxes_xyxy, counts, out, candidates, IOU: tl.constexpr, MOST: tl.constexpr, SLOTS: tl.constexpr):
+    """A program holds one image's survivors in registers, and tries its candidates against them in turn."""
+    image, slot = tl.program_id(0), tl.arange(0, SLOTS)
+    count, survivors = tl.load(counts + image), tl.full((SLOTS,), -1, tl.int32)
+    empty = tl.zeros((SLOTS,), tl.float32)
+    lefts, tops, rights, bottoms = empty, empty, empty, empty
+    tried, kept = 0, 0
+    while (tried < count) & (kept < MOST):
+        box = boxes_xyxy + 4 * (image * candidates + tried)
+        left, top, right, bottom = tl.load(box), tl.load(box + 1), tl.load(box + 2), tl.load(box + 3)
+        width = tl.maximum(tl.minimum(rights, right) - tl.maximum(lefts, left), 0)
+        height = tl.maximum(tl.minimum(bottoms, bottom) - tl.maximum(tops, top), 0)
+        union = (rights - lefts) * (bottoms - tops) + (right - left) * (bottom - top) - width * height
+        survives = 1 - tl.max((width * height / union > IOU).to(tl.int32), 0)
+        its = (slot == kept) & (survives == 1)
+        lefts, tops = tl.where(its, left, lefts), tl.where(its, top, tops)
+        rights, bottoms = tl.where(its, right, rights), tl.where(its, bottom, bottoms)
+        survivors = tl.where(its, tried, survivors)
+        tried += 1
+        kept += survives
+    tl.store(out + image * MOST + slot, survivors, slot < MOST)
+
+
+def suppress_padded(boxes_xyxy: Tensor, scores: Tensor) -> Tensor:
+    """(batch, MAX_DETECTIONS, 6): each image's detections, and then rows of zeros."""
+    batch, _, classes = scores.shape
+    ranked = scores.flatten(1).nan_to_num().sort(descending=True, stable=True)
+    confidences, pairs = (column[:, :MAX_CANDIDATES, None] for column in ranked)
+    rows = torch.cat([boxes_xyxy.take_along_dim(pairs // classes, 1), confidences, (pairs % classes).float()], 2)
+    apart = (rows[..., :4] + rows[..., 5:] * CLASS_OFFSET_PX).contiguous()
+    counts, kept = (confidences > MIN_CONFIDENCE).sum(1), pairs.new_empty(batch, MAX_DETECTIONS, 1)
+    slots = triton.next_power_of_2(MAX_DETECTIONS)
+    _survivors[(batch,)](apart, counts, kept, rows.shape[1], NMS_IOU, MAX_DETECTIONS, slots)
+    return rows.take_along_dim(kept.clamp(min=0), 1).where(kept >= 0, 0)
