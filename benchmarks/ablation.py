@@ -136,12 +136,10 @@ def main() -> None:
     parser.add_argument("--device", default="cpu", help="cpu or cuda:N")
     parser.add_argument("--imgsz", type=int, help="in place of the paper's")
     parser.add_argument("--fraction", type=float, default=1.0, help="time this share of the images, and scale up")
-    parser.add_argument("--epochs", type=int, default=3, help="steady epochs to time for rsrepro")
+    parser.add_argument("--epochs", type=int, default=2, help="steady epochs to time for rsrepro")
     parser.add_argument("--peer-epochs", type=int, default=1, help="and for Ultralytics")
     parser.add_argument("--side", nargs="+", choices=(sides := ["ours", "shipped", "tuned"]), default=sides)
-    parser.add_argument(
-        "--compile", nargs="+", default=["off"], help="modes to tune over: off, default, reduce-overhead"
-    )
+    parser.add_argument("--compile", nargs="+", default=["off"], help="off, or torch.compile's modes")
     parser.add_argument("--ends-only", action="store_true", help="as shipped, time only the first and last row")
     parser.add_argument("--jobs", type=int)
     parser.add_argument("--lanes", type=int)

@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from torchvision.ops import box_convert
+from torchvision.ops import box_convert, deform_conv2d
 
 from rsrepro.models.blocks.sdde import SDDE
 from rsrepro.models.nms import suppress
@@ -75,6 +75,15 @@ def test_fused_sdde_gives_the_plain_outputs_and_gradients(channels, size_hw):
         return out, torch.autograd.grad(out, [neck, *block.parameters()], grad)
 
     torch.testing.assert_close(results(fused), results(plain), rtol=1e-3, atol=1e-3)
+
+
+def test_on_whole_pixels_the_offsets_get_torchvisions_gradient():
+    """Training starts here, on a kink, where `grid_sample` takes either side's slope as its coordinates round."""
+    layer, x = FusedDeformableConv(8, 4).to(DEVICE), torch.randn(2, 8, 5, 7, device=DEVICE)
+    offsets, modulation = x.new_zeros(2, 18, 5, 7, requires_grad=True), torch.rand(2, 9, 5, 7, device=DEVICE)
+    outputs = layer(x, offsets, modulation), deform_conv2d(x, offsets, layer.weight, padding=1, mask=modulation)
+    ours, theirs = (torch.autograd.grad(out.square().sum(), offsets) for out in outputs)
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("offset", [math.nan, math.inf, -1e30])
