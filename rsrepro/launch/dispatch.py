@@ -12,6 +12,7 @@ from rsrepro.launch.crew import Crew, Event, Worker
 from rsrepro.launch.observer import ActiveCohort, JobProgress, Observer
 from rsrepro.launch.pace import Pace
 from rsrepro.launch.stopping import Stop
+from rsrepro.runs.claims import GLANCE_SECONDS
 from rsrepro.runs.folder import FINAL_STATES, RunFolder
 from rsrepro.runs.results import Failure
 from rsrepro.training.job import Outcome, Resources
@@ -89,15 +90,15 @@ class Dispatcher:
                 cohort = self._backlog.take(busy_costs, len(self._slots) - len(busy_costs), not neighbours)
                 if not cohort:
                     break
-                slot.cohort = [run for run in cohort if self._is_free(run)]
+                slot.cohort = [run for run in cohort if self._is_free(run, GLANCE_SECONDS)]
                 if slot.cohort:
                     specs = [run.spec for run in slot.cohort]
                     slot.worker = self._crew.start(tasks.train, self._workspace, specs, slot.resources)
 
-    def _is_free(self, run: OpenRun) -> bool:
+    def _is_free(self, run: OpenRun, patience_seconds: float = 0.0) -> bool:
         """Otherwise another command has it or has finished it, and it is set aside or counted as ended."""
         folder = self._folder(run)
-        state = folder.state()
+        state = folder.state(patience_seconds)
         if state in FINAL_STATES:
             self._observer.on_run_ended(run.spec)
         elif state == "running":

@@ -4,6 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+GLANCE_SECONDS = 0.25
+"""Asking whether a run is claimed takes its lock for a moment. Whoever means to train it waits that out."""
+
 
 @contextmanager
 def claiming(path: Path, patience_seconds: float = 0.0) -> Iterator[bool]:
@@ -22,11 +25,11 @@ def claiming(path: Path, patience_seconds: float = 0.0) -> Iterator[bool]:
         lock.release()
 
 
-def is_claimed(path: Path) -> bool:
+def is_claimed(path: Path, patience_seconds: float = 0.0) -> bool:
     if not path.exists():
         return False
     try:
-        with claiming(path) as was_free:
+        with claiming(path, patience_seconds) as was_free:
             return not was_free
     except OSError:  # A workspace that we may only read, where no lock can be tried.
         return False

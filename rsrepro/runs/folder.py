@@ -7,7 +7,7 @@ from typing import Literal
 
 from rsrepro.metrics.scores import Protocol
 from rsrepro.records import Record
-from rsrepro.runs.claims import claiming, is_claimed
+from rsrepro.runs.claims import GLANCE_SECONDS, claiming, is_claimed
 from rsrepro.runs.results import Cost, Failure, Progress, Result
 from rsrepro.runs.sealed import RecordT, intact_json, read_sealed, write_sealed
 from rsrepro.studies.run_spec import RunSpec
@@ -66,12 +66,12 @@ class RunFolder:
     def progress(self) -> Progress | None:
         return self.read("progress", Progress)
 
-    def state(self) -> RunState:
+    def state(self, patience_seconds: float = 0.0) -> RunState:
         if not self.path.exists():
             return "pending"
         if final := self._final_state():
             return final
-        if is_claimed(self._claim):
+        if is_claimed(self._claim, patience_seconds):
             return "running"
         if final := self._final_state():  # It finished between the two looks.
             return final
@@ -82,7 +82,7 @@ class RunFolder:
     def claim(self) -> AbstractContextManager[bool]:
         """The sole right to write here. Gives False if another process has it."""
         self.path.mkdir(parents=True, exist_ok=True)
-        return claiming(self._claim)
+        return claiming(self._claim, GLANCE_SECONDS)
 
     def begin(self, spec: RunSpec) -> None:
         """Start an attempt, under the claim: keep the checkpoint, and clear what earlier attempts left."""

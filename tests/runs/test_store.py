@@ -2,8 +2,10 @@ import random
 import shutil
 import subprocess
 import sys
+import threading
 
 import pytest
+from filelock import FileLock
 
 from rsrepro.errors import UserError
 from rsrepro.records import Record
@@ -67,6 +69,23 @@ def test_an_intact_record_of_another_form_is_refused_rather_than_retrained(works
     assert folder.state() == "done"
     with pytest.raises(UserError, match="another version"):
         folder.result()
+
+
+def test_a_glance_at_a_run_keeps_nobody_from_training_it(workspace, monkeypatch):
+    monkeypatch.setattr("rsrepro.runs.folder.GLANCE_SECONDS", 60)
+    folder = RunFolder.of(workspace, "0" * 16)
+
+    def glance():
+        lock = FileLock(folder.path / "claim.lock", thread_local=False)
+        lock.acquire()
+        threading.Timer(0.1, lock.release).start()
+
+    folder.path.mkdir(parents=True)
+    glance()
+    assert folder.state(patience_seconds=60) == "pending"
+    glance()
+    with folder.claim() as ours:
+        assert ours
 
 
 def test_a_dead_processs_claim_lapses(workspace):
