@@ -20,12 +20,12 @@ from rsrepro.datasets.images import BadImage, inspect_image, pixels_for, read_im
 from rsrepro.datasets.pixels import Pixels
 from rsrepro.errors import UserError
 from rsrepro.evaluation.formats import Outputs, coco_annotations, task1_files, task1_names
-from rsrepro.evaluation.inference import detect_images
 from rsrepro.metrics.detections import Boxes, Detections
 from rsrepro.metrics.geometry import HORIZONTAL, geometry_of
 from rsrepro.metrics.matching import find_pairs, nms
 from rsrepro.metrics.scoring import MERGE_IOU
 from rsrepro.models.detector import Detector
+from rsrepro.models.inference import detect_images
 from rsrepro.models.nms import MIN_CONFIDENCE
 from rsrepro.splits.info import split_info
 from rsrepro.splits.store import load_split

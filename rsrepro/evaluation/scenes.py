@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from torch.nn import functional
 
 from rsrepro.datasets.record import Sample
-from rsrepro.evaluation.inference import LetterboxParams, canvas_size, letterbox, network_input, resize, resized_size
 from rsrepro.metrics.detections import Labels
 from rsrepro.metrics.geometry import boxes_of
+from rsrepro.models.inference import LetterboxParams, canvas_size, letterbox, network_input, resize, resized_size
 from rsrepro.models.yolo import YoloDetector
 from rsrepro.runs.scenes import Scene, Scenes
 from rsrepro.studies.study import SceneKind

@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 from rsrepro.datasets.images import read_image
 from rsrepro.datasets.record import Sample
 from rsrepro.errors import UserError
-from rsrepro.evaluation.inference import TIMED_IMAGES, deployed, precision, resized_size, time_in_turns
 from rsrepro.evaluation.scenes import choose_scenes, heatmap
 from rsrepro.files import file_sha256, write_atomically
 from rsrepro.launch.workload import variant_id
 from rsrepro.metrics.scores import PROTOCOLS, ScoringProtocol
+from rsrepro.models.inference import TIMED_IMAGES, deployed, precision, resized_size, time_in_turns
 from rsrepro.models.size import Size, measure_size
 from rsrepro.models.yolo import YoloDetector
 from rsrepro.runs.folder import RunFolder

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from rsrepro.evaluation import inference
+from rsrepro.models import inference
 
 
 @pytest.fixture
