@@ -313,12 +313,10 @@ def export_split(
 def trust(run: str, *, workspace: AnyPath | None = None) -> Path | None:
     """Allow a finished run's code to be executed here. Return where to read it, or None if the run holds none."""
     from rsrepro.runs.find import find_run
-    from rsrepro.runs.trust import allow, write_for_reading
+    from rsrepro.runs.trust import trust_run
 
     opened = _open(workspace)
-    spec = find_run(opened, run)
-    allow(opened, [spec.model])
-    return folder if (folder := write_for_reading(opened, spec)).exists() else None
+    return trust_run(opened, find_run(opened, run))
 
 
 def report(

@@ -3,7 +3,7 @@
 import hashlib
 import json
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 
 class Record(BaseModel):
@@ -16,3 +16,15 @@ class Record(BaseModel):
 def digest(value: object) -> str:
     """Return a short, stable name for JSON-like content."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def list_mistakes(error: ValidationError) -> str:
+    """Write a line for each mistake in a record, which begins with the path of its key."""
+    lines = []
+    for mistake in error.errors():
+        message = mistake["msg"].removeprefix("Value error, ")
+        if mistake["type"] != "value_error" and isinstance(mistake["input"], str | int | float):
+            message += f" (got {mistake['input']!r})"
+        path = ".".join(str(part) for part in mistake["loc"] if part != "[key]")
+        lines.append(f"{path}: {message}" if path else message)
+    return "\n".join(lines)

@@ -1,4 +1,4 @@
-"""Open the one folder that everything is written under, and name its parts."""
+"""Open the one folder that everything is written under, name its parts, and migrate it from an earlier format."""
 
 import os
 from dataclasses import dataclass
@@ -6,7 +6,6 @@ from pathlib import Path
 
 from rsrepro.errors import UserError
 from rsrepro.files import write_atomically
-from rsrepro.migrations import STEPS
 
 FORMAT_VERSION = 2
 DEFAULT_WORKSPACE = Path("rsrepro-work")
@@ -31,24 +30,18 @@ class Workspace:
             create: Make the folder a workspace if it is none yet. Commands that only read leave this off.
             migrate: False for somebody else's workspace, which is read as it is.
         """
-        root = Path(root).expanduser().resolve()
-        marker = root / _VERSION_FILE
-        if root.is_file():
-            raise UserError(f"{root} is a file, and a workspace is a folder. If it is an archive, unpack it first.")
-        if marker.exists():
-            found = _read_format(marker)
-            for version in range(found, FORMAT_VERSION) if migrate and os.access(root, os.W_OK) else ():
-                STEPS[version](root)
-                write_atomically(marker, f"{version + 1}\n")
+        workspace = cls(Path(root).expanduser().resolve())
+        if workspace.root.is_file():
+            raise UserError(
+                f"{workspace.root} is a file, and a workspace is a folder. If it is an archive, unpack it first."
+            )
+        if workspace.exists:
+            version = _read_format(workspace.root / _VERSION_FILE)
+            if migrate and os.access(workspace.root, os.W_OK):
+                _migrate(workspace, version)
         elif create:
-            # Another command may have made the workspace since the look above.
-            if (taken := [name for name in _FOLDERS if (root / name).exists()]) and not marker.exists():
-                raise UserError(
-                    f"{root} is not a workspace, and already holds {', '.join(taken)}, where rsrepro would write. "
-                    f"Name a new folder instead, such as --workspace {root / 'rsrepro-work'}"
-                )
-            write_atomically(marker, f"{FORMAT_VERSION}\n")
-        return cls(root)
+            _create(workspace)
+        return workspace
 
     @property
     def exists(self) -> bool:
@@ -91,6 +84,16 @@ class Workspace:
         return self.root / "code"
 
     @property
+    def format_1_requests(self) -> Path:
+        """The list of the requests that were made before consent to run code was recorded."""
+        return self.code / "format-1-requests.txt"
+
+    @property
+    def scenes(self) -> Path:
+        """The few validation images that figures show."""
+        return self.root / "scenes"
+
+    @property
     def weights(self) -> Path:
         """Pretrained weights, each file named by its SHA-256."""
         return self.root / "weights"
@@ -102,6 +105,10 @@ class Workspace:
     @property
     def exports(self) -> Path:
         return self.root / "exports"
+
+    @property
+    def predictions(self) -> Path:
+        return self.root / "predictions"
 
     @property
     def slurm(self) -> Path:
@@ -127,3 +134,34 @@ def _read_format(marker: Path) -> int:
             "Upgrade rsrepro to open it."
         )
     return int(text)
+
+
+def _create(workspace: Workspace) -> None:
+    root = workspace.root
+    taken = [name for name in _FOLDERS if (root / name).exists()]
+    if taken and not workspace.exists:  # Another command may have made the workspace just now.
+        raise UserError(
+            f"{root} is not a workspace, and already holds {', '.join(taken)}, where rsrepro would write. "
+            f"Name a new folder instead, such as --workspace {root / 'rsrepro-work'}"
+        )
+    write_atomically(root / _VERSION_FILE, f"{FORMAT_VERSION}\n")
+
+
+def _migrate(workspace: Workspace, version: int) -> None:
+    """Bring a workspace of an earlier format up to this one.
+
+    A step only adds files, and the format's number is raised after it. So a step that is killed loses nothing, and is
+    simply done again. Records and weights are never rewritten: a field that an old record lacks takes its default, and
+    old weights are renamed as they are read.
+    """
+    step_from = {1: _list_format_1_requests}
+    for earlier in range(version, FORMAT_VERSION):
+        step_from[earlier](workspace)
+        write_atomically(workspace.root / _VERSION_FILE, f"{earlier + 1}\n")
+
+
+def _list_format_1_requests(workspace: Workspace) -> None:
+    """List the requests, whose study files may show whose code the runs hold. Format 1 did not record that."""
+    names = "".join(f"{path.name}\n" for path in sorted(workspace.requests.glob("*.json")))
+    if names and not workspace.is_results_only:
+        write_atomically(workspace.format_1_requests, names)

@@ -6,13 +6,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from rsrepro.errors import UserError
+from rsrepro.errors import UserError, summarise_error
+from rsrepro.files import require_locks
 from rsrepro.launch.gpus import Gpu, survey_gpus
 from rsrepro.launch.pool import Stop, WorkerError, WorkerPool
 from rsrepro.launch.resources import parse_devices, usable_cores, usable_memory_bytes
 from rsrepro.launch.worker import Channel
-from rsrepro.runs.folder import require_locks
-from rsrepro.runs.results import summarise_error
 from rsrepro.utils import counted
 from rsrepro.workspace import Workspace
 

@@ -8,12 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rsrepro.errors import UserError
+from rsrepro.errors import UserError, summarise_error
 from rsrepro.launch import tasks
 from rsrepro.launch.pool import Stop, Stopped, WorkerError, WorkerPool
 from rsrepro.launch.resources import parse_devices
 from rsrepro.launch.tasks import TorchBuild
-from rsrepro.runs.results import summarise_error
 
 TIMEOUT_SECONDS = 120  # For a card's first kernels, and for nvidia-smi.
 MIN_FREE_BYTES = 10**9

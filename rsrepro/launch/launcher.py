@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from rsrepro.catalog.names import describe
 from rsrepro.errors import UserError
+from rsrepro.files import require_locks, try_lock
 from rsrepro.launch import tasks
 from rsrepro.launch.gpus import Gpu, survey_gpus
 from rsrepro.launch.options import JobProgress, LaunchOptions, Observer
@@ -18,7 +19,7 @@ from rsrepro.launch.pool import Stop, Stopped, WorkerError, WorkerPool
 from rsrepro.launch.resources import PROCESS_BYTES, ResourceEstimate, parse_devices, usable_cores, usable_memory_bytes
 from rsrepro.launch.scheduler import Scheduler
 from rsrepro.launch.workload import PendingRun, Workload, plan_workload, schedule_of, variant_id
-from rsrepro.runs.folder import FINAL_STATES, list_runs, require_locks, try_lock
+from rsrepro.runs.folder import FINAL_STATES, list_runs
 from rsrepro.runs.requests import RunStatus, save_request, statuses
 from rsrepro.splits.store import load_split, verify_content
 from rsrepro.studies.request import Request, RunSpec

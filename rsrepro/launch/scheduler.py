@@ -5,13 +5,13 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from rsrepro.errors import UserError
+from rsrepro.errors import UserError, summarise_error
 from rsrepro.launch import tasks
 from rsrepro.launch.options import ActiveCohort, JobProgress, Observer
 from rsrepro.launch.pool import Event, Stop, Worker, WorkerPool
 from rsrepro.launch.workload import EtaEstimator, PendingRun, RunQueue, cost_left
 from rsrepro.runs.folder import FINAL_STATES, LOCK_TIMEOUT_SECONDS, RunFolder
-from rsrepro.runs.results import Progress, summarise_error
+from rsrepro.runs.results import Progress
 from rsrepro.training.job import Outcome, Resources
 from rsrepro.workspace import Workspace
 

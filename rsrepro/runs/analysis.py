@@ -124,7 +124,7 @@ def _analyse(comparison: Matching, split: Split, protocol: ScoringProtocol, subs
     replicates = resample(comparison, scene_numbers, protocol)
     curves = precision_curves(comparison, len(split.info.classes), protocol)
     objects = comparison.objects
-    holding = np.unique([objects.class_ids, scene_numbers[objects.image_index]], axis=1)[0]
+    class_scene_pairs = np.unique([objects.class_ids, scene_numbers[objects.image_index]], axis=1)
     return Analysis(
         draws=draws_id(scene_numbers),
         scenes=int(scene_numbers.max()) + 1,
@@ -132,5 +132,5 @@ def _analyse(comparison: Matching, split: Split, protocol: ScoringProtocol, subs
         map50_95=replicates.map50_95.round(7).tolist(),
         lost_map50=lost_map50(comparison, RULES[protocol].ap),
         precision=tuple(None if np.isnan(curve[0]) else curve.round(4).tolist() for curve in curves),
-        class_scenes=np.bincount(holding, minlength=len(curves)).tolist(),
+        class_scenes=np.bincount(class_scene_pairs[0], minlength=len(curves)).tolist(),
     )

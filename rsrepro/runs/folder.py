@@ -1,15 +1,12 @@
 """Read, write and lock one run's files. A record that is missing or damaged reads as None, and `state` tells which."""
 
-import errno
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 from typing import Literal, get_args
 
-from rsrepro.errors import UserError
-from rsrepro.files import file_sha256
+from rsrepro.files import file_sha256, is_locked, try_lock
 from rsrepro.metrics.scores import PROTOCOLS, ScoredSubset, ScoringProtocol
 from rsrepro.records import Record
 from rsrepro.runs.checksummed_json import RecordT, intact_json, read_checksummed, write_checksummed
@@ -17,14 +14,15 @@ from rsrepro.runs.results import Analysis, Cost, Failure, Progress, Result
 from rsrepro.studies.request import RunSpec
 from rsrepro.workspace import Workspace
 
-_NO_LOCKS = {errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP}
-
 LOCK_TIMEOUT_SECONDS = 0.25
 """Checking whether a run is locked takes its lock for a moment, so whoever means to train it waits this long."""
 
 RunState = Literal["done", "diverged", "running", "pending", "failed", "damaged"]
 FINAL_STATES = ("done", "diverged")
 """Runs in any other state are trained by the next command that asks for them."""
+
+SCORINGS = tuple(product(PROTOCOLS, get_args(ScoredSubset)))
+"""Each protocol with each subset that a run can be scored on."""
 
 _CHECKPOINT_OF: dict[ScoringProtocol, str] = {"paper": "best", "strict": "last"}
 
@@ -55,11 +53,11 @@ class RunFolder:
 
     def detection_files(self) -> list[Path]:
         """List every file of detections that a run can have."""
-        return [self.detections(*each) for each in product(PROTOCOLS, get_args(ScoredSubset))]
+        return [self.detections(protocol, subset) for protocol, subset in SCORINGS]
 
     def analysis_files(self) -> list[Path]:
         """List every file of an `Analysis` that a run can have. They are small, checksummed records."""
-        return [self.record_path(f"{_prefix(*each)}-analysis") for each in product(PROTOCOLS, get_args(ScoredSubset))]
+        return [self.record_path(f"{_prefix(protocol, subset)}-analysis") for protocol, subset in SCORINGS]
 
     def record_path(self, name: str) -> Path:
         return self.path / f"{name}.json"
@@ -152,48 +150,5 @@ def list_runs(workspace: Workspace) -> list[RunFolder]:
     return [RunFolder(path) for path in sorted(workspace.runs.glob("[0-9a-f]" * 16))]
 
 
-@contextmanager
-def try_lock(path: Path, timeout_seconds: float = 0.0) -> Iterator[bool]:
-    """Hold a file lock for the length of the block. Yield False if another process has it."""
-    from filelock import FileLock, Timeout  # `status` seldom needs it, and it takes a tenth of that command's time.
-
-    # The fallback is a marker file, which would outlive a killed process and keep its runs from being trained.
-    lock = FileLock(path, fallback_to_soft=False)
-    try:
-        lock.acquire(timeout=timeout_seconds)
-    except Timeout:
-        yield False
-        return
-    except OSError as error:
-        if error.errno not in _NO_LOCKS:
-            raise
-        raise UserError(
-            f"The file system of {path.parent} has no file locks ({error.strerror}), which keep two commands from "
-            "training one run. Choose a --workspace on another disk, or ask for this one to be mounted with locks "
-            "(on Lustre, the option flock)."
-        ) from error
-    try:
-        yield True
-    finally:
-        lock.release()
-
-
-def is_locked(path: Path, timeout_seconds: float = 0.0) -> bool:
-    if not path.exists():
-        return False
-    try:
-        with try_lock(path, timeout_seconds) as was_free:
-            return not was_free
-    except (OSError, UserError):  # No lock can be tried: we may only read the workspace, or it has no locks.
-        return False
-
-
-def require_locks(folder: Path) -> None:
-    """Raise UserError now, before any work is done, if the folder's file system has no locks."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with try_lock(folder / "trial.lock"):
-        pass
-
-
 def _prefix(protocol: ScoringProtocol, subset: ScoredSubset) -> str:
-    return _CHECKPOINT_OF[protocol] + "-test" * (subset == "test")
+    return f"{_CHECKPOINT_OF[protocol]}-test" if subset == "test" else _CHECKPOINT_OF[protocol]

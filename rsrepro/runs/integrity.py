@@ -1,4 +1,4 @@
-"""Check that a run's weights, detections and checkpoint are intact and its own. Nothing here needs torch."""
+"""Check that a run's files and a split's scenes are intact, and belong where they lie. Nothing here needs torch."""
 
 import json
 from collections.abc import Iterable
@@ -8,14 +8,18 @@ from typing import NamedTuple
 
 import numpy as np
 import safetensors
+from PIL import Image
 
+from rsrepro.errors import UserError
 from rsrepro.files import file_sha256
 from rsrepro.metrics.detections import UNREADABLE_ARRAYS
 from rsrepro.metrics.scores import PROTOCOLS
+from rsrepro.records import Record
 from rsrepro.runs.analysis import Analyses
-from rsrepro.runs.checksummed_json import arrays_checksum, arrays_sha256
+from rsrepro.runs.checksummed_json import arrays_checksum, arrays_sha256, read_checksummed
 from rsrepro.runs.folder import RunFolder
-from rsrepro.runs.results import Result
+from rsrepro.runs.results import Analysis, Cost, Progress, Result
+from rsrepro.runs.scenes import SceneFolder
 from rsrepro.studies.request import RunSpec
 
 
@@ -28,12 +32,6 @@ class _Tensors(NamedTuple):
 def is_plain_file(path: Path) -> bool:
     """Tell whether a path is an ordinary file. A link could lead anywhere, and a pipe or a device may never end."""
     return path.is_file() and not path.is_symlink() and not path.parent.is_symlink()
-
-
-def is_whole_archive(path: Path) -> bool:
-    with suppress(*UNREADABLE_ARRAYS), path.open("rb") as file:
-        return bool(dict(np.lib.npyio.NpzFile(file)))  # Reading an array checks its CRC.
-    return False
 
 
 def checkpoint_steps(folder: RunFolder) -> int | None:
@@ -49,7 +47,7 @@ def checkpoint_steps(folder: RunFolder) -> int | None:
 def damaged_files(
     folder: RunFolder, spec: RunSpec, result: Result, paths: Iterable[Path], analyses: Analyses
 ) -> list[Path]:
-    """List those of these weights and detections that exist, but are not what the result was made from."""
+    """List those of these weights and detections that are not what the result was made from."""
 
     def is_whole(path: Path) -> bool:
         if result.files:
@@ -57,15 +55,52 @@ def damaged_files(
         # A format-1 result lists no files, but its scores and its hash of the last weights say much the same.
         for protocol in PROTOCOLS:
             if path == folder.detections(protocol):
-                return is_whole_archive(path) and analyses.detections_match(folder, spec, protocol) is not False
-        if (weights := _read_tensors(path)) is None:
-            return False
-        if path == folder.weights("strict") or result.best_epoch == len(result.history):
-            return weights.sha256 == result.weights_sha256
-        last = _read_tensors(folder.weights("strict"))
-        return last is None or last.sha256 != result.weights_sha256 or last.shapes == weights.shapes
+                return _is_whole_archive(path) and analyses.detections_match(folder, spec, protocol) is not False
+        return _are_format_1_weights_whole(path, folder, result)
 
-    return [path for path in paths if path.exists() and not is_whole(path)]
+    return [path for path in paths if not is_whole(path)]
+
+
+def is_whole_small_file(path: Path) -> bool:
+    """Check one of a run's small files: its heat maps, or its record of cost, progress or an analysis."""
+    if path.suffix == ".npz":
+        return _is_whole_archive(path)
+    kinds: dict[str, type[Record]] = {"cost": Cost, "progress": Progress}
+    with suppress(UserError, ValueError):
+        return read_checksummed(path, kinds.get(path.stem, Analysis), path.parent.name) is not None
+    return False
+
+
+def whole_scene_files(folder: SceneFolder) -> list[Path] | None:
+    """List the images and then their index, or return None if any is missing or damaged."""
+    index = folder.path / "scenes.json"
+    if is_plain_file(index) and (scenes := folder.load()):
+        images = list(dict.fromkeys(map(folder.image, scenes.scenes)))
+        with suppress(OSError, Image.DecompressionBombError):
+            for path in images:
+                if not is_plain_file(path):
+                    return None
+                with Image.open(path, formats=["JPEG"]) as image:
+                    image.load()
+            return [*images, index]
+    return None
+
+
+def _are_format_1_weights_whole(path: Path, folder: RunFolder, result: Result) -> bool:
+    weights = _read_tensors(path)
+    if weights is None:
+        return False
+    if path == folder.weights("strict") or result.best_epoch == len(result.history):
+        return weights.sha256 == result.weights_sha256
+    # The best weights of an earlier epoch have no hash. They can only be compared with whole last weights, by shape.
+    last = _read_tensors(folder.weights("strict"))
+    return last is None or last.sha256 != result.weights_sha256 or last.shapes == weights.shapes
+
+
+def _is_whole_archive(path: Path) -> bool:
+    with suppress(*UNREADABLE_ARRAYS), path.open("rb") as file:
+        return bool(dict(np.lib.npyio.NpzFile(file)))  # Reading an array checks its CRC.
+    return False
 
 
 def _read_tensors(path: Path) -> _Tensors | None:

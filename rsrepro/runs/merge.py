@@ -9,24 +9,27 @@ import re
 import shutil
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from itertools import product
 from pathlib import Path
-from typing import Literal, get_args
-
-from PIL import Image
+from typing import Literal
 
 from rsrepro.errors import UserError
 from rsrepro.files import file_sha256, replacing, write_atomically
-from rsrepro.metrics.scores import PROTOCOLS, ScoredSubset
+from rsrepro.metrics.scores import PROTOCOLS
 from rsrepro.records import Record
 from rsrepro.runs.analysis import Analyses
 from rsrepro.runs.checksummed_json import intact_json, read_checksummed, write_checksummed
-from rsrepro.runs.folder import RunFolder, list_runs
-from rsrepro.runs.integrity import checkpoint_steps, damaged_files, is_plain_file, is_whole_archive
+from rsrepro.runs.folder import SCORINGS, RunFolder, list_runs
+from rsrepro.runs.integrity import (
+    checkpoint_steps,
+    damaged_files,
+    is_plain_file,
+    is_whole_small_file,
+    whole_scene_files,
+)
 from rsrepro.runs.requests import SavedRequest, request_files, store_request
-from rsrepro.runs.results import Analysis, Cost, Progress, Result
+from rsrepro.runs.results import Result
 from rsrepro.runs.scenes import SceneFolder
 from rsrepro.splits.store import copy_split
 from rsrepro.studies.request import Request, RunSpec
@@ -69,7 +72,8 @@ def merge(
     if source.root == target.root:
         raise UserError(f"{source.root} is both the source and the target. Name another workspace.")
     Workspace.open(target.root, create=True)
-    merger, folders = _Merger(source, target, with_detections), list_runs(source)
+    merger = _Merger(source, target, with_detections)
+    folders = list_runs(source)
     for path in request_files(source):
         merger.skip_if_damaged(merger.merge_request, path)
     for done, folder in enumerate(folders, 1):
@@ -78,7 +82,7 @@ def merge(
     if not target.is_results_only:
         for path in sorted(source.weights.glob("[0-9a-f]" * 64 + "*")):
             merger.skip_if_damaged(merger.merge_pretrained, path)
-        for path in sorted(source.root.glob("scenes/*/")):
+        for path in sorted(source.scenes.glob("*/")):
             merger.skip_if_damaged(merger.merge_scenes, path)
     return merger.merged
 
@@ -142,7 +146,9 @@ class _Merger:
                 raise _DamagedError(f"{path} is damaged.")
         for split in saved.request.splits.values():
             self._merge_split(split.id)
-        saved, ours = _without_location(saved) if self._records_only else saved, self._target.requests / path.name
+        if self._records_only:
+            saved = _without_location(saved)
+        ours = self._target.requests / path.name
         if ours.exists() and intact_json(ours, ours.stem) is None:
             write_checksummed(ours, saved, ours.stem)
         else:
@@ -161,30 +167,21 @@ class _Merger:
             if spec is None or spec.id != theirs.id:
                 raise _DamagedError(f"{theirs.record_path('spec')} is damaged, or describes another run.")
         self._merge_split(spec.split_id)
-        status: MergeStatus = "unfinished"
-        if result or (theirs.checkpoint.exists() and not self._records_only):
-            # Locking would leave a lock file among what is to be published.
-            with nullcontext(ours.state() != "running") if self._records_only else ours.lock() as is_free:
-                if not is_free:
-                    status = "running"
-                elif result:
-                    status = self._merge_finished(theirs, ours, spec, result)
-                elif ours.result() is None:
-                    status = _merge_checkpoint(theirs, ours, spec)
-        self.merged.runs[status].append(spec)
+        self.merged.runs[self._merge_files(theirs, ours, spec, result)].append(spec)
 
     def merge_pretrained(self, path: Path) -> None:
         ours, sha256 = self._target.weights / path.name, path.name[:64]
-        if not (ours.exists() and file_sha256(ours) == sha256):
-            if not (is_plain_file(path) and file_sha256(path) == sha256):
-                raise _DamagedError(f"{path} is not the file that its name says.")
-            _copy([path], ours.parent)
+        if ours.exists() and file_sha256(ours) == sha256:
+            return
+        if not is_plain_file(path) or file_sha256(path) != sha256:
+            raise _DamagedError(f"{path} is not the file that its name says.")
+        _copy([path], ours.parent)
 
     def merge_scenes(self, path: Path) -> None:
-        ours = SceneFolder(self._target.root / "scenes" / path.name)
-        if _whole_scene_files(ours) is None:
+        ours = SceneFolder(self._target.scenes / path.name)
+        if whole_scene_files(ours) is None:
             with _reading(path):
-                files = _whole_scene_files(SceneFolder(path))
+                files = whole_scene_files(SceneFolder(path))
             if files is None:
                 raise _DamagedError(f"{path} is damaged.")
             _copy(files, ours.path)
@@ -201,54 +198,78 @@ class _Merger:
         if problem := self._split_problems[split_id]:
             raise _DamagedError(problem)
 
-    def _merge_finished(self, theirs: RunFolder, ours: RunFolder, spec: RunSpec, result: Result) -> MergeStatus:
-        """Copy a finished run, or those of its files that the target lacks or has damaged."""
-        own_result = ours.result()
-        our_damage = self._damaged(ours, spec, own_result) if own_result else []
-        their_files = [path for path in self._large_files(theirs, spec) if path.exists()]
-        status: MergeStatus = "added"
-        if own_result == result:
-            # An equal result means the same training, so each file of theirs can stand in for ours.
-            lacking = {path.name for path in self._large_files(ours, spec) if path in our_damage or not path.exists()}
-            their_files = [path for path in their_files if path.name in lacking]
-            mends = any(ours.path / path.name in our_damage for path in their_files) or ours.spec() is None
-            status = "mended" if mends else "same"
-        elif own_result:
-            our_names = {path.name for path in self._large_files(ours, spec) if path.exists()}
-            if not our_damage or not our_names <= {path.name for path in their_files}:
+    def _merge_files(self, theirs: RunFolder, ours: RunFolder, spec: RunSpec, result: Result | None) -> MergeStatus:
+        if result is None and (self._records_only or not theirs.checkpoint.exists()):
+            return "unfinished"
+        # Locking would leave a lock file among what is to be published.
+        lock = nullcontext(ours.state() != "running") if self._records_only else ours.lock()
+        with lock as is_free:
+            if not is_free:
+                return "running"
+            own_result = ours.result()
+            if result is None:
+                return "unfinished" if own_result else _merge_checkpoint(theirs, ours, spec)
+            if own_result == result:
+                return self._complete_run(theirs, ours, spec, result)
+            if own_result and not self._should_replace(theirs, ours, spec, own_result):
                 return "different"
-            status = "replaced"
-        if damage := damaged_files(theirs, spec, result, their_files, self._analyses):
-            raise _DamagedError(f"{damage[0]} is damaged, or belongs to another run.")
+            self._add_run(theirs, ours, spec, result)
+            return "replaced" if own_result else "added"
 
-        if own_result != result:
-            ours.begin(spec)
-        elif ours.spec() is None:
-            ours.write("spec", spec)
-        _copy(their_files, ours.path)
+    def _add_run(self, theirs: RunFolder, ours: RunFolder, spec: RunSpec, result: Result) -> None:
+        files = self._large_files(theirs, spec)
+        self._require_whole(theirs, spec, result, files)
+        ours.begin(spec)
+        _copy(files, ours.path)
         self._merge_derived(theirs, ours, spec)
-        if own_result != result:
-            _copy([theirs.record_path("result")], ours.path)  # Last, since it makes the run final.
+        _copy([theirs.record_path("result")], ours.path)  # Last, since it makes the run final.
         ours.drop_checkpoint()
-        return status
+
+    def _complete_run(self, theirs: RunFolder, ours: RunFolder, spec: RunSpec, result: Result) -> MergeStatus:
+        """Copy the files that the target lacks or has damaged. An equal result means that the training was the same."""
+        our_files = self._large_files(ours, spec)
+        damaged = _names(damaged_files(ours, spec, result, our_files, self._analyses))
+        whole = _names(our_files) - damaged
+        files = [path for path in self._large_files(theirs, spec) if path.name not in whole]
+        self._require_whole(theirs, spec, result, files)
+        lacks_spec = ours.spec() is None
+        if lacks_spec:
+            ours.write("spec", spec)
+        _copy(files, ours.path)
+        self._merge_derived(theirs, ours, spec)
+        ours.drop_checkpoint()
+        return "mended" if lacks_spec or damaged & _names(files) else "same"
+
+    def _should_replace(self, theirs: RunFolder, ours: RunFolder, spec: RunSpec, own_result: Result) -> bool:
+        """Tell whether the target's copy, which was trained separately, is damaged and holds nothing more."""
+        our_files = self._large_files(ours, spec)
+        is_damaged = bool(damaged_files(ours, spec, own_result, our_files, self._analyses))
+        return is_damaged and _names(our_files) <= _names(self._large_files(theirs, spec))
+
+    def _require_whole(self, theirs: RunFolder, spec: RunSpec, result: Result, files: list[Path]) -> None:
+        if damage := damaged_files(theirs, spec, result, files, self._analyses):
+            raise _DamagedError(f"{damage[0]} is damaged, or belongs to another run.")
 
     def _merge_derived(self, theirs: RunFolder, ours: RunFolder, spec: RunSpec) -> None:
         """Copy what can be made again from the rest. A damaged one is passed over."""
         heatmaps = () if self._records_only else theirs.path.glob("*-heatmaps.npz")
         paths = [theirs.record_path("cost"), *theirs.analysis_files(), *heatmaps]
-        _copy([path for path in paths if not _is_whole(ours.path / path.name) and _is_whole(path)], ours.path)
+        lacking = [path for path in paths if not is_whole_small_file(ours.path / path.name)]
+        _copy(filter(is_whole_small_file, lacking), ours.path)
+        if not self._records_only:
+            return
         # Older runs have no replicate scores yet, and a results-only workspace could never compute them.
-        for protocol, subset in product(PROTOCOLS, get_args(ScoredSubset)) if self._records_only else ():
+        for protocol, subset in SCORINGS:
             if not ours.analysis(protocol, subset) and (made := self._analyses.of(theirs, spec, protocol, subset)):
                 ours.save_analysis(protocol, subset, made)
 
     def _large_files(self, folder: RunFolder, spec: RunSpec) -> list[Path]:
+        """List the weights and detections that the folder has and that the target takes."""
         if self._records_only:
-            return folder.detection_files() if self._with_detections(spec) else []
-        return [*map(folder.weights, PROTOCOLS), *folder.detection_files()]
-
-    def _damaged(self, folder: RunFolder, spec: RunSpec, result: Result) -> list[Path]:
-        return damaged_files(folder, spec, result, self._large_files(folder, spec), self._analyses)
+            paths = folder.detection_files() if self._with_detections(spec) else []
+        else:
+            paths = [*map(folder.weights, PROTOCOLS), *folder.detection_files()]
+        return [path for path in paths if path.exists()]
 
 
 class _DamagedError(Exception):
@@ -272,33 +293,8 @@ def _merge_checkpoint(theirs: RunFolder, ours: RunFolder, spec: RunSpec) -> Merg
     if (own_steps := checkpoint_steps(ours)) is not None and own_steps >= steps:
         return "unfinished"
     ours.begin(spec)
-    _copy([theirs.checkpoint, *filter(_is_whole, [theirs.record_path("progress")])], ours.path)
+    _copy([theirs.checkpoint, *filter(is_whole_small_file, [theirs.record_path("progress")])], ours.path)
     return "checkpoint added"
-
-
-def _is_whole(path: Path) -> bool:
-    """Check one of a run's small files: its heat maps, or its record of cost, progress or an analysis."""
-    if path.suffix == ".npz":
-        return is_whole_archive(path)
-    kinds: dict[str, type[Record]] = {"cost": Cost, "progress": Progress}
-    with suppress(UserError, ValueError):
-        return read_checksummed(path, kinds.get(path.stem, Analysis), path.parent.name) is not None
-    return False
-
-
-def _whole_scene_files(folder: SceneFolder) -> list[Path] | None:
-    """List the images and then their index, or return None if any is missing or damaged."""
-    index = folder.path / "scenes.json"
-    if is_plain_file(index) and (scenes := folder.load()):
-        images = list(dict.fromkeys(map(folder.image, scenes.scenes)))
-        with suppress(OSError, Image.DecompressionBombError):
-            for path in images:
-                if not is_plain_file(path):
-                    return None
-                with Image.open(path, formats=["JPEG"]) as image:
-                    image.load()
-            return [*images, index]
-    return None
 
 
 def _without_location(saved: SavedRequest) -> SavedRequest:
@@ -309,6 +305,10 @@ def _without_location(saved: SavedRequest) -> SavedRequest:
     # Made anew, since a copy would keep the cached id.
     request = Request.model_validate(saved.request.model_dump() | {"paper": paper.name})
     return SavedRequest(asked_at=saved.asked_at, request=request)
+
+
+def _names(paths: Iterable[Path]) -> set[str]:
+    return {path.name for path in paths}
 
 
 def _copy(paths: Iterable[Path], folder: Path) -> None:

@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from rsrepro.errors import summarise_error
 from rsrepro.metrics.scores import Accuracy, ErrorKind, ScoredSubset, Scores, ScoringProtocol
 from rsrepro.records import Record
 
@@ -93,10 +94,3 @@ class Failure(Record):
     @property
     def summary(self) -> str:
         return summarise_error(self.error)
-
-
-def summarise_error(error: str) -> str:
-    """Return the message, with any traceback cut down to the line that names the last exception."""
-    message, *tracebacks = error.split("Traceback (most recent call last):")
-    lines = tracebacks[-1].splitlines() if tracebacks else []
-    return message + next((line for line in lines if line and not line.startswith(" ")), "")

@@ -54,7 +54,7 @@ class SceneFolder:
     @classmethod
     def of(cls, workspace: Workspace, spec: RunSpec) -> "SceneFolder":
         """Return the folder that is shared by all runs with the same validation images."""
-        return cls(workspace.root / "scenes" / f"{spec.split_id}-{spec.recipe.fraction}")
+        return cls(workspace.scenes / f"{spec.split_id}-{spec.recipe.fraction}")
 
     def image(self, scene: Scene) -> Path:
         return self.path / f"{scene.val_index}.jpg"

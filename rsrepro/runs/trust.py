@@ -17,7 +17,6 @@ from rsrepro.catalog.spec import Control, Custom, ModelSpec, UserBlock, UserYaml
 from rsrepro.catalog.user_code import UserCode
 from rsrepro.errors import UserError
 from rsrepro.files import write_atomically
-from rsrepro.migrations import OLDER_REQUESTS
 from rsrepro.records import digest
 from rsrepro.studies.request import RunSpec
 from rsrepro.workspace import Workspace
@@ -30,6 +29,12 @@ def allow(workspace: Workspace, models: Iterable[ModelSpec]) -> None:
             write_atomically(mark, "")
 
 
+def trust_run(workspace: Workspace, run: RunSpec) -> Path | None:
+    """Allow a run's code. Return the folder to read it in, or None if the run holds no code."""
+    allow(workspace, [run.model])
+    return _write_for_reading(workspace, run) if _parts_with_code(run.model) else None
+
+
 def require_consent(workspace: Workspace, run: RunSpec) -> None:
     """Raise a UserError, which says where to read the code, unless all of a run's code may be run."""
     foreign = [part for part in _parts_with_code(run.model) if not _mark(workspace, part).exists()]
@@ -40,26 +45,29 @@ def require_consent(workspace: Workspace, run: RunSpec) -> None:
         command = shlex.join(["rsrepro", "trust", run.id, "--workspace", str(workspace.root)])
         raise UserError(
             f"{run.model.name} holds code that did not come from a file which you named on this machine, and using "
-            f"the run would execute it. Read the code in {write_for_reading(workspace, run)}\n"
+            f"the run would execute it. Read the code in {_write_for_reading(workspace, run)}\n"
             f"If you trust it, say so once: {command}"
         )
 
 
-def write_for_reading(workspace: Workspace, run: RunSpec) -> Path:
+def _write_for_reading(workspace: Workspace, run: RunSpec) -> Path:
     """Write out a run's code, and return the folder."""
     folder = workspace.code / run.id
     for number, part in enumerate(_parts_with_code(run.model), 1):
-        files = {"model.yaml": yaml.safe_dump(part.config, sort_keys=False)} if isinstance(part, UserYaml) else {}
-        classes: Iterable[UserCode] = part.classes if isinstance(part, UserYaml) else [part]
-        for code in classes:
-            files |= {
-                f"{code.attribute}-{name}": text
-                for name, text in [(code.file_name, code.source), *code.helpers.items()]
-            }
         # The names come from another person, so none of them may act as a path or hide another.
-        for index, (name, text) in enumerate(files.items(), 1):
-            write_atomically(folder / f"{number}.{index}-{re.sub(r'[^A-Za-z0-9_.-]+', '-', name)[-80:]}", text)
+        for index, (name, text) in enumerate(_files_of(part).items(), 1):
+            safe_name = re.sub(r"[^A-Za-z0-9_.-]+", "-", name)[-80:]
+            write_atomically(folder / f"{number}.{index}-{safe_name}", text)
     return folder
+
+
+def _files_of(part: UserBlock | UserYaml) -> dict[str, str]:
+    files = {"model.yaml": yaml.safe_dump(part.config, sort_keys=False)} if isinstance(part, UserYaml) else {}
+    classes: Iterable[UserCode] = part.classes if isinstance(part, UserYaml) else [part]
+    for code in classes:
+        for name, text in [(code.file_name, code.source), *code.helpers.items()]:
+            files[f"{code.attribute}-{name}"] = text
+    return files
 
 
 def _parts_with_code(model: ModelSpec) -> list[UserBlock | UserYaml]:
@@ -85,7 +93,7 @@ def _in_older_study_files(workspace: Workspace) -> set[str]:
     from rsrepro.runs.requests import read_request
     from rsrepro.studies.load import load_study
 
-    listed = workspace.root / OLDER_REQUESTS
+    listed = workspace.format_1_requests
     found = set()
     for name in listed.read_text(encoding="utf-8").split() if listed.exists() else ():
         with suppress(UserError):

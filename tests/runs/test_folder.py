@@ -99,7 +99,7 @@ def test_a_glance_at_a_run_keeps_nobody_from_training_it(workspace, monkeypatch)
 
 def test_a_dead_processs_claim_lapses(workspace):
     folder = RunFolder.of(workspace, "0" * 16)
-    script = "import pathlib, sys\nfrom rsrepro.runs.folder import try_lock\n"
+    script = "import pathlib, sys\nfrom rsrepro.files import try_lock\n"
     script += "with try_lock(pathlib.Path(sys.argv[1], 'claim.lock')): print(flush=True); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     folder.path.mkdir(parents=True)
