@@ -19,9 +19,9 @@ from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
 from rsrepro.datasets.read import read_dataset
-from rsrepro.splits.features import CODE_BYTES, Features, Image, candidate_pairs
-from rsrepro.splits.ground import same_pixels
+from rsrepro.splits.features import CODE_BYTES, Features, ImageFile, candidate_pairs
 from rsrepro.splits.groups import group_numbers, same_bytes
+from rsrepro.splits.overlap import same_pixels
 from rsrepro.splits.split import in_content_order
 from rsrepro.utils import silent
 
@@ -30,7 +30,7 @@ CANDIDATES_PER_IMAGE = 12
 FEATURES, SHARED_FEATURES = 480, 40
 
 
-def reference_pairs(images: Sequence[Image]) -> list[tuple[int, int]]:
+def reference_pairs(images: Sequence[ImageFile]) -> list[tuple[int, int]]:
     """Find pairs the slow way: 400 SIFT features at 512 px, FLANN, and a similarity with ten distinct inliers."""
     found = []
     for image in images:
@@ -67,12 +67,12 @@ def _inliers(points: NDArray, values: NDArray, other_points: NDArray, other_valu
 def measure_dataset(name: str, source: Path, cache: Path) -> None:
     dataset = read_dataset(name, source)
     samples = in_content_order(dataset.samples, dataset.classes)  # As in `split`: the search depends on the order.
-    images = [Image(sample, dataset.root, dataset.pixels, cache) for sample in samples]
+    images = [ImageFile(sample, dataset.root, dataset.pixels, cache) for sample in samples]
     for state in ("empty", "full"):
         started = time.process_time()
-        matches, bonds = same_pixels(images, silent)
+        matches, links = same_pixels(images, silent)
         print(f"CPU with the cache {state}: {1000 * (time.process_time() - started) / len(images):.1f} ms an image")
-    groups = group_numbers(len(images), bonds + same_bytes(samples))
+    groups = group_numbers(len(images), links + same_bytes(samples))
     sizes = [size for size in np.bincount(groups).tolist() if size > 1]
     print(f"{len(matches)} pairs join {sum(sizes)} images in {len(sizes)} groups of up to {max(sizes, default=1)}.")
     reference = reference_pairs(images)

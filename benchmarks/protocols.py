@@ -17,8 +17,8 @@ from rsrepro.metrics.matching import compare_plainly
 from rsrepro.metrics.scoring import RULES, compare, headline
 from rsrepro.runs.find import describe_run
 from rsrepro.runs.folder import list_runs
+from rsrepro.splits.split import take_fraction
 from rsrepro.splits.store import load_split
-from rsrepro.splits.subset import subset
 from rsrepro.workspace import Workspace
 
 CLASSES, DETECTIONS = 20, 300
@@ -67,7 +67,7 @@ def compare_overlaps(workspace: Workspace) -> None:
     for folder in list_runs(workspace):
         if not (folder.state() == "done" and (spec := folder.spec()) and spec.model.oriented):
             continue
-        labels = Labels.of(subset(load_split(workspace, spec.split_id), spec.recipe.fraction).val)
+        labels = Labels.of(take_fraction(load_split(workspace, spec.split_id), spec.recipe.fraction).val)
         detections = Detections.load(folder.detections("strict"))
         print(describe_run(workspace, spec))
         for protocol, rule in RULES.items():

@@ -13,11 +13,12 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TiffFile, TiffPage, TiffPageSeries
 
-from rsrepro.datasets.files import pixel_budget
+from rsrepro.datasets.files import map_in_threads, pixel_budget
 from rsrepro.datasets.pixels import FIRST_BANDS, Bands, Pixels
 from rsrepro.datasets.validation import MAX_IMAGE_BYTES, MAX_PIXELS, MAX_TIFF_BYTES
 from rsrepro.errors import UserError
 from rsrepro.files import file_sha256
+from rsrepro.utils import OnProgress
 
 SYNTHETIC_COMMENT = b"rsrepro synthetic scene"
 
@@ -113,6 +114,29 @@ def inspect_image(path: Path, bands: Bands | None = None) -> ImageInfo:
                     del values
             synthetic = image.info.get("comment") == SYNTHETIC_COMMENT
         return ImageInfo(width, height, file_sha256(path), orientation, synthetic, brightness=brightness)
+
+
+def inspect_images(
+    paths: Sequence[Path], bands: Bands | None, on_progress: OnProgress
+) -> tuple[dict[Path, ImageInfo], list[BadImage]]:
+    """Inspect images in threads. Return the sound ones with what was learned, and an error for each of the others."""
+
+    def attempt(path: Path) -> ImageInfo | BadImage:
+        try:
+            return inspect_image(path, bands)
+        except BadImage as error:
+            return BadImage(path, error.cause)  # The error's own traceback would keep decoded pixels in memory.
+
+    outcomes = dict(zip(paths, map_in_threads(attempt, paths, "Checking images", on_progress), strict=True))
+    sound = {path: outcome for path, outcome in outcomes.items() if isinstance(outcome, ImageInfo)}
+    return sound, [outcome for outcome in outcomes.values() if isinstance(outcome, BadImage)]
+
+
+def pixels_for_prediction(images: Iterable[ImageInfo], trained: Pixels | None) -> Pixels:
+    """Choose how to read new images for a model: with its split's scale, or else with one scale for them all."""
+    if trained is None:
+        return Pixels()
+    return Pixels(bands=trained.bands, white=trained.white or white_level(images))
 
 
 def white_level(images: Iterable[ImageInfo]) -> float | None:

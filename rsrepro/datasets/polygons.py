@@ -7,7 +7,8 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-STEPS_PER_PIXEL = 100  # Rounding to this lets a copy in YOLO's fractions give the very same boxes.
+from rsrepro.datasets.record import STEPS_PER_PIXEL
+
 _ROUNDING_STEPS = 3  # How far from a true rectangle rounding can leave a corner.
 
 

@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from rsrepro.datasets.boxes import clean_sample
-from rsrepro.datasets.files import IMAGE_SUFFIXES, Tree, map_in_threads, name_key, require_encodable
+from rsrepro.datasets.files import IMAGE_SUFFIXES, Tree, name_key, require_encodable
 from rsrepro.datasets.formats.annotation import NO_IMAGE, Annotation, LabelSet, ReadContext, quoted, stem_of
 from rsrepro.datasets.formats.choose import read_labels
 from rsrepro.datasets.formats.yolo import YAML_SUFFIXES
-from rsrepro.datasets.images import BadImage, ImageInfo, inspect_image, white_level
+from rsrepro.datasets.images import ImageInfo, inspect_images, white_level
 from rsrepro.datasets.known import KNOWN, KnownDataset
 from rsrepro.datasets.parts import merged, part_named_in, read_image_sets
 from rsrepro.datasets.pixels import FIRST_BANDS, Bands, Pixels
@@ -75,7 +75,9 @@ def read_dataset(
         log.raise_problems()
         raise UserError(f"The {label_format} labels under {tree.top} hold no rotated boxes. Leave out --oriented.")
 
-    infos = _inspect(list(images), rgb, log, on_progress)
+    infos, bad_images = inspect_images(list(images), rgb, on_progress)
+    for error in bad_images:
+        log.problem(error.path, error.cause)
     root = _common_folder([*images, *(annotation.file for annotation in labels.annotations if annotation.file)])
     readable = [annotation for annotation in labels.annotations if annotation.image in infos]
     samples, parts = _samples(readable, infos, class_ids, listed_parts, root, log)
@@ -152,24 +154,6 @@ def _resolve_classes(
 
 def _is_legible(name: str) -> bool:
     return bool(name_key(name)) and not re.search(f"[\0-\x1f]|{_UNDECODED}", name_key(name))
-
-
-def _inspect(
-    images: list[Path], bands: Bands | None, log: ValidationLog, on_progress: OnProgress
-) -> dict[Path, ImageInfo]:
-    def attempt(image: Path) -> ImageInfo | str:
-        try:
-            return inspect_image(image, bands)
-        except BadImage as error:
-            return error.cause
-
-    infos = {}
-    for image, outcome in zip(images, map_in_threads(attempt, images, "Checking images", on_progress), strict=True):
-        if isinstance(outcome, str):
-            log.problem(image, outcome)
-        else:
-            infos[image] = outcome
-    return infos
 
 
 def _choose_pixels(infos: Mapping[Path, ImageInfo], bands: Bands | None, log: ValidationLog) -> Pixels:

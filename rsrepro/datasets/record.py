@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from rsrepro.datasets.pixels import Pixels
 
+STEPS_PER_PIXEL = 100  # Boxes are rounded to this, so that a copy in YOLO's fractions gives the very same boxes.
+
 RegionKind = Literal["crowd", "visdrone", "cut"]
 
 
@@ -66,11 +68,3 @@ class Dataset:
 def flags_or_none(flags: Sequence[bool] | NDArray[np.bool_]) -> NDArray[np.bool_] | None:
     """Return the flags as an array, or None if none is set."""
     return np.array(flags, bool) if any(flags) else None
-
-
-def count_objects(samples: Sequence[Sample], num_classes: int) -> NDArray[np.int64]:
-    """Count objects, with a row for each image and a column for each class."""
-    counts = np.zeros((len(samples), num_classes), np.int64)
-    for row, sample in zip(counts, samples, strict=True):
-        row[:] = np.bincount(sample.class_ids, minlength=num_classes)
-    return counts

@@ -5,6 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from rsrepro.errors import UserError
+from rsrepro.utils import counted
 
 MAX_PIXELS = 2**30  # 32,768 px a side; OpenCV decodes no more.
 MAX_IMAGE_BYTES = 2**31 - 1  # OpenCV takes no longer buffer.
@@ -18,7 +19,7 @@ MAX_ARCHIVE_BYTES = 500 * 2**30
 MAX_ARCHIVE_RATIO = 200  # Unpacked size to packed size, once the unpacked size passes the next limit.
 ALWAYS_UNPACKED_BYTES = 2**30
 
-PROBLEMS_SHOWN = 200
+_PROBLEMS_SHOWN = 200
 NOT_UTF8 = "is not UTF-8 text; open it in an editor and save it as UTF-8"
 
 
@@ -80,8 +81,11 @@ class ValidationLog:
         if not self.problems:
             return
         problems = list(dict.fromkeys(self.problems))
-        count = f"{len(problems):,} problems" if len(problems) > 1 else "1 problem"
-        lines = [f"Found {count} in {self.source}:", *problems[:PROBLEMS_SHOWN]]
-        if len(problems) > PROBLEMS_SHOWN:
-            lines.append(f"... and {len(problems) - PROBLEMS_SHOWN:,} more")
-        raise UserError("\n  ".join(lines))
+        count = counted(len(problems), "problem")
+        raise UserError(f"Found {count} in {self.source}:{indented(problems, _PROBLEMS_SHOWN)}")
+
+
+def indented(lines: list[str], most: int) -> str:
+    """Write lines as an indented list for a message, and count those beyond the first `most`."""
+    rest = [f"... and {len(lines) - most:,} more"] if len(lines) > most else []
+    return "".join(f"\n  {line}" for line in lines[:most] + rest)

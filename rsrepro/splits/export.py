@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
+from typing import Literal
 
 import numpy as np
 import yaml
@@ -15,11 +16,24 @@ from rsrepro.datasets.files import map_in_threads
 from rsrepro.datasets.images import encode_png, inspect_image, read_image
 from rsrepro.datasets.record import Sample
 from rsrepro.errors import UserError
-from rsrepro.splits.info import Subset
+from rsrepro.splits.info import Subset, check_name, find_split
 from rsrepro.splits.split import Split
-from rsrepro.splits.store import load_location, verify_content
+from rsrepro.splits.store import load_location, load_split, verify_content
 from rsrepro.utils import OnProgress, silent
 from rsrepro.workspace import Workspace
+
+
+def export_split(
+    workspace: Workspace, name: str, layout: Literal["yolo", "coco"], folder: Path | None, on_progress: OnProgress
+) -> Path:
+    """Write the split of this name, by default under exports/. Return the path to give to other tools."""
+    if layout not in ("yolo", "coco"):
+        raise UserError(f"A split is exported as 'yolo' or 'coco', not {layout!r}.")
+    info = find_split(workspace, name)
+    check_name(info.name)
+    write = export_yolo if layout == "yolo" else export_coco
+    folder = folder or workspace.exports / f"{info.name}-{layout}"
+    return write(workspace, load_split(workspace, info.id), folder, on_progress)
 
 
 def export_yolo(workspace: Workspace, split: Split, folder: Path, on_progress: OnProgress = silent) -> Path:
@@ -30,11 +44,9 @@ def export_yolo(workspace: Workspace, split: Split, folder: Path, on_progress: O
             for name, sample in images.items():
                 label = scratch / "labels" / subset / f"{PurePosixPath(name).stem}.txt"
                 label.write_text("".join(_yolo_rows(sample)), encoding="utf-8")
-        config: dict[str, object] = {name: f"images/{name}" for name in split.subsets}
-        config |= {"names": dict(enumerate(split.info.classes))}
-        (scratch / "data.yaml").write_text(
-            yaml.safe_dump(config, allow_unicode=True, sort_keys=False), encoding="utf-8"
-        )
+        config = {name: f"images/{name}" for name in split.subsets} | {"names": dict(enumerate(split.info.classes))}
+        text = yaml.safe_dump(config, allow_unicode=True, sort_keys=False)
+        (scratch / "data.yaml").write_text(text, encoding="utf-8")
     return folder / "data.yaml"
 
 
@@ -144,9 +156,8 @@ def _coco_objects(sample: Sample) -> Iterator[dict[str, object]]:
 
     flags = {"difficult": sample.difficult, "ignore": sample.ignored}
     for index, (class_id, box) in enumerate(zip(sample.class_ids.tolist(), sample.boxes_xyxy.tolist(), strict=True)):
-        found = entry(class_id, box, crowd=False) | {
-            key: 1 for key, on in flags.items() if on is not None and on[index]
-        }
+        found = entry(class_id, box, crowd=False)
+        found |= {key: 1 for key, is_set in flags.items() if is_set is not None and is_set[index]}
         if sample.polygons is not None:
             found["segmentation"] = [sample.polygons[index].astype(float).round(2).ravel().tolist()]
         yield found

@@ -82,7 +82,7 @@ class Features:
 
 
 @dataclass(frozen=True)
-class Image:
+class ImageFile:
     """An image file, and where its features are cached."""
 
     sample: Sample
@@ -110,7 +110,7 @@ class Image:
 
 
 def candidate_pairs(
-    images: Sequence[Image], keypoints: Sequence[Bytes], groups: Indices, seed: int, on_progress: OnProgress
+    images: Sequence[ImageFile], keypoints: Sequence[Bytes], groups: Indices, seed: int, on_progress: OnProgress
 ) -> Indices:
     """Find images of different groups that may show the same ground.
 
@@ -191,7 +191,7 @@ def _keypoint_frames(keypoints: Bytes, mirrored: NDArray[np.bool_] | bool = Fals
 
 
 def _write_blocks(
-    images: Sequence[Image],
+    images: Sequence[ImageFile],
     batches: Sequence[range],
     starts: Indices,
     groups: Indices,

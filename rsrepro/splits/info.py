@@ -61,6 +61,10 @@ class SplitInfo(Record):
         return {name: size for name, size in sizes if size}
 
     @property
+    def is_format_1(self) -> bool:
+        return self.most_objects is None
+
+    @property
     def per_image(self) -> bool:
         """Tell whether images were divided one by one, as the papers do and as format 1 did."""
         return self.kind == "balanced" and not self.grouped
@@ -90,7 +94,8 @@ def list_splits(workspace: Workspace) -> list[SplitInfo]:
 def find_split(workspace: Workspace, name: str) -> SplitInfo:
     """Return the current split of a name. The name's case matters only where two names differ in nothing else."""
     splits = list_splits(workspace)
-    found = [info for info in splits if info.name == name] or [i for i in splits if i.name.lower() == name.lower()]
+    found = [info for info in splits if info.name == name]
+    found = found or [info for info in splits if info.name.lower() == name.lower()]
     if not found:
         others = f" It has: {', '.join(info.name for info in splits)}." if splits else ""
         raise UserError(f"{workspace.root} has no split named {name!r}.{others} Make one with: rsrepro split DATASET")

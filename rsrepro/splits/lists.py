@@ -12,10 +12,11 @@ from rsrepro.datasets.record import Dataset, Sample
 from rsrepro.datasets.tiles import scene_name
 from rsrepro.datasets.validation import ValidationLog
 from rsrepro.errors import UserError
-from rsrepro.splits.split import Subsets
+
+SubsetNumbers = dict[Sample, int]  # For each listed sample: 0 for training, 1 for validation and 2 for test.
 
 
-def official_subsets(samples: Sequence[Sample], dataset: Dataset) -> Subsets:
+def official_subsets(samples: Sequence[Sample], dataset: Dataset) -> SubsetNumbers:
     """Follow the dataset's own lists. Where its custom is to report on test, as DIOR's is, val trains too."""
     parts = set(dataset.parts.values())
     if CONFLICT in parts:
@@ -25,17 +26,17 @@ def official_subsets(samples: Sequence[Sample], dataset: Dataset) -> Subsets:
             "Correct them, or leave out --official."
         )
     on_test = dataset.name in KNOWN and KNOWN[dataset.name].reports_on_test
-    subsets = _from_parts(samples, dataset.parts, on_test)
-    if not all(subsets):
+    numbers = _from_parts(samples, dataset.parts, on_test)
+    if not numbers:
         found = f"labelled images in {' and '.join(sorted(parts))} only" if parts else "no such lists or folders"
         raise UserError(
             f"--official needs the dataset's own train and {'test' if on_test else 'val'} parts, and {dataset.root} "
             f"has {found}. Leave it out for a balanced split."
         )
-    return subsets
+    return numbers
 
 
-def listed_subsets(samples: Sequence[Sample], dataset: Dataset, folder: Path, tiled: bool) -> Subsets:
+def listed_subsets(samples: Sequence[Sample], dataset: Dataset, folder: Path, tiled: bool) -> SubsetNumbers:
     """Follow the lists in a folder. Every line must name one labelled image, and no image may be in two lists."""
     if not folder.is_dir():
         raise UserError(f"--lists takes a folder that holds train.txt and val.txt, and {folder} is not a folder.")
@@ -45,10 +46,10 @@ def listed_subsets(samples: Sequence[Sample], dataset: Dataset, folder: Path, ti
         part = PARTS.get(file.name.lower().removesuffix(".txt"))
         if not part or not file.is_file():
             continue
-        for number, line in enumerate((log.read_text(file, strict=True) or "").splitlines(), 1):
-            if not (entry := line.strip()):
+        for line, text in enumerate((log.read_text(file, strict=True) or "").splitlines(), 1):
+            if not (entry := text.strip()):
                 continue
-            found, place = index.find(entry), f"line {number}"
+            found, place = index.find(entry), f"line {line}"
             if not found:
                 log.problem(file, f"{entry} is not among the labelled images under {dataset.root}", place)
             elif len(found) > 1:
@@ -58,21 +59,21 @@ def listed_subsets(samples: Sequence[Sample], dataset: Dataset, folder: Path, ti
                 if parts[found[0]] == CONFLICT:
                     log.problem(file, f"{entry} is in another list too", place)
     log.raise_problems()
-    subsets = _from_parts(samples, parts, on_test=False)
-    if not all(subsets):
+    numbers = _from_parts(samples, parts, on_test=False)
+    if not numbers:
         raise UserError(f"--lists needs train.txt and val.txt in {folder}, each with one image a line.")
-    return subsets
+    return numbers
 
 
-def _from_parts(samples: Sequence[Sample], parts: Mapping[str, str | None], on_test: bool) -> Subsets:
-    def among(*names: str) -> list[Sample]:
-        return [sample for sample in samples if parts.get(sample.path) in names]
-
-    val, test = among("val"), among("test")
-    if on_test or not val:
-        return among("train", "val", "trainval"), test
-    train = among("train") or among("trainval")
-    return (train, val, test) if test else (train, val)
+def _from_parts(samples: Sequence[Sample], parts: Mapping[str, str | None], on_test: bool) -> SubsetNumbers:
+    """Choose the parts that form each subset. The result is empty if training or validation would be."""
+    present = set(parts.values())
+    if on_test or "val" not in present:
+        number_of = {"train": 0, "val": 0, "trainval": 0, "test": 1}
+    else:
+        number_of = {"train" if "train" in present else "trainval": 0, "val": 1, "test": 2}
+    numbers = {sample: number_of[part] for sample in samples if (part := parts.get(sample.path)) in number_of}
+    return numbers if {0, 1} <= set(numbers.values()) else {}
 
 
 class _SampleIndex:
@@ -84,11 +85,13 @@ class _SampleIndex:
         for sample in samples:
             self.by_stem[_without_suffix(_names(sample.path))[-1]].append(sample.path)
         # The lists of a tiled split name tiles, in a folder that is named for the bytes of their scene.
-        self.by_tile = {(s.sha256[:16], scene_name(s.path)): s.path for s in samples} if tiled else {}
+        scenes = samples if tiled else ()
+        self.by_tile = {(scene.sha256[:16], scene_name(scene.path)): scene.path for scene in scenes}
 
     def find(self, entry: str) -> list[str]:
+        """Return the paths of the samples that a line fits. One that it names exactly wins over the others."""
         names = _names(entry) or [entry]
-        if scene := self.by_tile.get(("".join(names[-2:-1]), scene_name(names[-1]))):
+        if len(names) > 1 and (scene := self.by_tile.get((names[-2], scene_name(names[-1])))):
             return [scene]
         wanted = _without_suffix(names)
         found = [path for path in self.by_stem.get(wanted[-1], ()) if self._fits(wanted, path)]

@@ -3,26 +3,26 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from rsrepro.datasets import tiles
 from rsrepro.datasets.known import KNOWN
 from rsrepro.datasets.read import read_dataset
-from rsrepro.datasets.record import Dataset, Sample, count_objects
+from rsrepro.datasets.record import Dataset
 from rsrepro.datasets.sources import download as download_archive
 from rsrepro.datasets.sources import locate
 from rsrepro.errors import UserError
 from rsrepro.splits import review
 from rsrepro.splits.balance import divide
-from rsrepro.splits.features import Image
-from rsrepro.splits.ground import draw_sheet, pairs_to_show, same_pixels
+from rsrepro.splits.features import ImageFile
 from rsrepro.splits.groups import equal_keys, group_numbers, in_earlier_subset, same_bytes, same_source
 from rsrepro.splits.info import SUBSETS, Overlap, SplitInfo, check_name, default_name
 from rsrepro.splits.lists import listed_subsets, official_subsets
-from rsrepro.splits.split import Split, Subsets, alphabetical, in_content_order, split_id, subset_counts
+from rsrepro.splits.overlap import Match, same_pixels
+from rsrepro.splits.split import Split, Subsets, alphabetical, count_objects, in_content_order, split_id, subset_counts
 from rsrepro.splits.store import Location, current_info, datasets_folder, follow_dataset, save_split
 from rsrepro.utils import SPLIT_RATIO, SPLIT_SEED, OnProgress, silent
 from rsrepro.workspace import Workspace
@@ -89,75 +89,66 @@ def make_split(
         source = download_archive(dataset, datasets_folder(workspace), on_progress)
     found = locate(dataset, source and Path(source), datasets_folder(workspace), on_progress)
     data = read_dataset(dataset, found, on_progress, oriented=oriented, bands=bands)
-    tiling = (tiles.TILE_PX, tiles.OVERLAP_PX) if dataset in KNOWN and KNOWN[dataset].tiled else None
+    tiled = dataset in KNOWN and KNOWN[dataset].tiled
 
     samples = in_content_order(data.samples, data.classes)
     given = None
     if official:
         given = official_subsets(samples, data)
     elif lists:
-        given = listed_subsets(samples, data, Path(lists).expanduser(), bool(tiling))
+        given = listed_subsets(samples, data, Path(lists).expanduser(), tiled)
     if given:
-        listed = {sample for each in given for sample in each}
-        samples = [sample for sample in samples if sample in listed]
+        samples = [sample for sample in samples if sample in given]
+    grouped = not (given or per_image)
 
     # Byte-identical images, and the scenes of a known dataset that comes tiled, are never parted.
-    inseparable = same_bytes(samples) + (equal_keys(tiles.scene_name(s.path) for s in samples) if tiling else [])
-    images = [Image(sample, data.root, data.pixels, workspace.cache) for sample in samples]
-    matches, matched = same_pixels(images, on_progress)
-    named = inseparable + same_source(samples)
-    links = named + matched
+    inseparable = same_bytes(samples)
+    if tiled:
+        inseparable += equal_keys(tiles.scene_name(sample.path) for sample in samples)
+    by_name_or_bytes = inseparable + same_source(samples)
+    images = [ImageFile(sample, data.root, data.pixels, workspace.cache) for sample in samples]
+    matches, by_pixels = same_pixels(images, on_progress)
+    links = by_name_or_bytes + by_pixels
     groups = group_numbers(len(samples), links)
-    kept_together = group_numbers(len(samples), inseparable) if per_image else groups
-    subsets = given or _balanced(samples, data.classes, kept_together, ratio, seed, per_image)
-    _require_objects(subsets, data, grouped=not (given or per_image) and len(links) > len(inseparable))
-    subset_of = {sample: number for number, each in enumerate(subsets) for sample in each}
-    numbers = np.array([subset_of[sample] for sample in samples])
-    seen = np.bincount(numbers[in_earlier_subset(numbers, links)], minlength=3).tolist()
-    pairs = pairs_to_show(matches, named, numbers)
 
-    cut, location = subsets, Location(data.root, data.root, data.label_sha256)
-    if tiling:
-        cut, location = _tiled(workspace, data, subsets, on_progress)
-    info = SplitInfo.model_validate(
-        {
-            "id": split_id(data.classes, cut, tiling, data.pixels),
-            "name": name,
-            "dataset": dataset,
-            "kind": "official" if official else "lists" if lists else "balanced",
-            "ratio": [len(each) for each in given] if given else [term // math.gcd(*ratio) for term in ratio],
-            "seed": seed,
-            "partial": review.why_partial(data) is not None,
-            "synthetic": data.synthetic,
-            "classes": data.classes,
-            "tiling": tiling,
-            "oriented": data.oriented,
-            "pixels": data.pixels,
-            "grouped": not (given or per_image),
-            "overlap": Overlap(val_images=seen[1], test_images=seen[2], pairs=len(pairs)),
-            "pooled": not given and len(set(data.parts.values())) > 1,
-            **subset_counts(cut, len(data.classes)),
-        }
+    kept_together = group_numbers(len(samples), inseparable) if per_image else groups
+    if given:
+        numbers = np.array([given[sample] for sample in samples])
+    else:
+        objects = count_objects(samples, len(data.classes))[:, alphabetical(data.classes)]
+        numbers = divide(objects, kept_together, ratio, seed, thorough=not (per_image and len(ratio) == 2))
+    division = review.Division(data, samples, numbers, kept_together)
+    _require_objects(division, 2 if given else len(ratio), has_groups=grouped and len(links) > len(inseparable))
+    pairs = review.pairs_to_show(matches, by_name_or_bytes, numbers)
+    _, val_seen, test_seen = np.bincount(numbers[in_earlier_subset(numbers, links)], minlength=3).tolist()
+
+    subsets, location = division.subsets, Location(data.root, data.root, data.label_sha256)
+    if tiled:
+        subsets, location = _cut_into_tiles(workspace, division, on_progress)
+    tiling = (tiles.TILE_PX, tiles.OVERLAP_PX) if tiled else None
+    info = SplitInfo(
+        id=split_id(data.classes, subsets, tiling, data.pixels),
+        name=name,
+        dataset=dataset,
+        kind="official" if official else "lists" if lists else "balanced",
+        ratio=division.total.images if given else [term // math.gcd(*ratio) for term in ratio],
+        seed=seed,
+        partial=review.why_partial(data) is not None,
+        synthetic=data.synthetic,
+        classes=data.classes,
+        tiling=tiling,
+        oriented=data.oriented,
+        pixels=data.pixels,
+        grouped=grouped,
+        overlap=Overlap(val_images=val_seen, test_images=test_seen, pairs=len(pairs)),
+        pooled=not given and len(set(data.parts.values())) > 1,
+        **subset_counts(subsets, len(data.classes)),
     )
     group_of = dict(zip(samples, groups.tolist(), strict=True))
-    split = Split.of(info, location.root, cut, {s: group_of[s.scene or s] for each in cut for s in each})
-    balance, earlier = review.class_balance(subsets, data.classes), current_info(workspace, name)
-    replaced = earlier if earlier and earlier.id != info.id else None
-    made = MadeSplit(
-        split=split,
-        dataset=data,
-        balance=balance,
-        total=review.total_balance(subsets),
-        remarks=tuple(review.remarks(split, data, subsets, balance, groups)),
-        warnings=(
-            *review.warnings(info, data, subsets, balance, kept_together),
-            *review.upgrade_warnings(split, replaced),
-        ),
-        replaced=replaced,
-    )
-    listed_pairs = [" | ".join(f"{SUBSETS[numbers[i]]}: {samples[i].path}" for i in (p.first, p.second)) for p in pairs]
-    sheet = draw_sheet(images, pairs, numbers) if pairs else None
-    save_split(workspace, split, location, _notes_text(made, listed_pairs), sheet)
+    group_of = {sample: group_of[sample.scene or sample] for sample in chain(*subsets)}
+    made = _describe(workspace, Split.of(info, location.root, subsets, group_of), division)
+    sheet = review.draw_sheet(images, pairs, numbers) if pairs else None
+    save_split(workspace, made.split, location, _notes_text(made, division, pairs), sheet)
     follow_dataset(workspace, data)
     return made
 
@@ -174,43 +165,49 @@ def _check_options(ratio: tuple[int, ...], seed: int, ways: dict[str, object]) -
         raise UserError(f"{chosen[0]} keeps lists as they stand, so it takes no --ratio or --seed.")
 
 
-def _balanced(
-    samples: Sequence[Sample],
-    classes: Sequence[str],
-    groups: NDArray[np.int64],
-    ratio: Sequence[int],
-    seed: int,
-    per_image: bool,
-) -> Subsets:
-    objects = count_objects(samples, len(classes))[:, alphabetical(classes)]
-    numbers = divide(objects, groups, ratio, seed, thorough=not (per_image and len(ratio) == 2))
-    return tuple(
-        [samples[index] for index in np.flatnonzero(numbers == number).tolist()] for number in range(len(ratio))
-    )
-
-
-def _require_objects(subsets: Subsets, dataset: Dataset, grouped: bool) -> None:
-    if not all(any(len(sample.class_ids) for sample in each) for each in subsets):
+def _require_objects(division: review.Division, least_subsets: int, has_groups: bool) -> None:
+    if len(division.subsets) < least_subsets or not all(division.total.objects):
         raise UserError(
-            f"{dataset.root} has too few different images with objects to put some in every subset."
-            + (" Images of the same ground count as one; --per-image divides them all the same." if grouped else "")
+            f"{division.dataset.root} has too few different images with objects to put some in every subset."
+            + (" Images of the same ground count as one; --per-image divides them all the same." if has_groups else "")
         )
 
 
-def _tiled(
-    workspace: Workspace, dataset: Dataset, subsets: Subsets, on_progress: OnProgress
+def _cut_into_tiles(
+    workspace: Workspace, division: review.Division, on_progress: OnProgress
 ) -> tuple[Subsets, Location]:
-    """Cut each subset's scenes into tiles. Return the subsets of tiles, and where the tiles are."""
+    """Return the subsets of tiles, and where the tiles are."""
+    dataset, scenes = division.dataset, list(chain(*division.subsets))
     folder = datasets_folder(workspace) / f"tiles-{tiles.TILE_PX}-{tiles.OVERLAP_PX}"
-    scenes = [scene for each in subsets for scene in each]
-    cut = dict(zip(scenes, tiles.write_tiles(scenes, dataset.root, folder, on_progress, dataset.pixels), strict=True))
+    written = tiles.write_tiles(scenes, dataset.root, folder, on_progress, dataset.pixels)
+    tiles_of = dict(zip(scenes, written, strict=True))
+    subsets = [[tile for scene in subset for tile in tiles_of[scene]] for subset in division.subsets]
     sources = {**dataset.label_sha256, **{scene.path: scene.sha256 for scene in scenes}}
-    tiled = tuple([tile for scene in each for tile in cut[scene]] for each in subsets)
-    return tiled, Location(folder, dataset.root, sources)
+    return subsets, Location(folder, dataset.root, sources)
 
 
-def _notes_text(made: MadeSplit, pairs: Sequence[str]) -> str:
+def _describe(workspace: Workspace, split: Split, division: review.Division) -> MadeSplit:
+    earlier = current_info(workspace, split.info.name)
+    replaced = earlier if earlier and earlier.id != split.info.id else None
+    return MadeSplit(
+        split=split,
+        dataset=division.dataset,
+        balance=division.balance,
+        total=division.total,
+        remarks=tuple(review.remarks(split, division)),
+        warnings=(*review.warnings(split.info, division), *review.upgrade_warnings(split, replaced)),
+        replaced=replaced,
+    )
+
+
+def _notes_text(made: MadeSplit, division: review.Division, pairs: Sequence[Match]) -> str:
+    def where(position: int) -> str:
+        return f"{SUBSETS[division.subset_numbers[position]]}: {division.samples[position].path}"
+
+    notes = dict(made.dataset.notes)
+    if pairs:
+        notes["pairs of the same ground"] = [f"{where(pair.first)} | {where(pair.second)}" for pair in pairs]
     lines = [*made.warnings, *made.remarks]
-    for what, places in {**made.dataset.notes, **({"pairs of the same ground": pairs} if pairs else {})}.items():
+    for what, places in notes.items():
         lines += ["", f"{what}: {len(places):,}", *(f"  {place}" for place in places)]
     return "".join(f"{line}\n" for line in lines)

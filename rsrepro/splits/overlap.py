@@ -4,8 +4,9 @@ A candidate pair is a match if a transform fits enough of their SIFT features, a
 images overlap. A watermark, a border or a row of like objects passes the first test, and fails the second.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import cv2
@@ -14,9 +15,14 @@ from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
 from rsrepro.datasets.files import map_in_threads
-from rsrepro.splits.features import SPAN, Features, Image, candidate_pairs
-from rsrepro.splits.groups import group_numbers
-from rsrepro.utils import OnProgress
+from rsrepro.errors import UserError
+from rsrepro.splits.features import SPAN, Features, ImageFile, candidate_pairs
+from rsrepro.splits.groups import Link, equal_keys, group_numbers, in_earlier_subset, same_bytes, same_source
+from rsrepro.splits.info import Subset
+from rsrepro.splits.split import Split, take_fraction
+from rsrepro.splits.store import verify_content
+from rsrepro.utils import OnProgress, silent
+from rsrepro.workspace import Workspace
 
 Transform = NDArray[np.floating]
 
@@ -37,48 +43,99 @@ class Match(NamedTuple):
 
     first: int
     second: int
-    transform: Transform  # (3, 3), from the first image to the second, with each one's longer side as `SPAN`.
+    # (3, 3), from the first image to the second, with each one's longer side as `SPAN`. It is None where bytes or
+    # names are the evidence.
+    transform: Transform | None = None
 
 
-def find_matches(images: Sequence[Image], on_progress: OnProgress) -> list[Match]:
+def same_pixels(images: Sequence[ImageFile], on_progress: OnProgress) -> tuple[list[Match], list[Link]]:
     """Find pairs of images that show the same ground: shifted, turned, mirrored, rescaled or recompressed.
 
     Where many images show one place, not all of their pairs are given, but enough to join them.
 
     Args:
-        images: Images whose bytes all differ. The result depends on their order, and not on the number of threads.
+        images: The images. The result depends on their order, and not on the number of threads.
         on_progress: Called as each stage advances.
 
     Returns:
-        The matches, by positions in `images`.
+        The matches, by positions in `images`, and for each a link that includes the byte-identical copies of both.
     """
+    by_hash = defaultdict(list)
+    for position, image in enumerate(images):
+        by_hash[image.sample.sha256].append(position)
+    copies = list(by_hash.values())
+    with _single_threaded_libraries():
+        found = _find_matches([images[positions[0]] for positions in copies], on_progress)
+    matches = [Match(copies[first][0], copies[second][0], transform) for first, second, transform in found]
+    return matches, [copies[first] + copies[second] for first, second, _ in found]
+
+
+def shared_ground(
+    workspace: Workspace,
+    split: Split,
+    subset: Subset,
+    stored: Split,
+    fraction: float = 1,
+    on_progress: OnProgress = silent,
+) -> tuple[NDArray[np.bool_], bool]:
+    """Mark the images of a subset whose ground a model was trained on.
+
+    Args:
+        workspace: The workspace that holds both splits.
+        split: The split that is scored.
+        subset: The subset that is scored.
+        stored: The split that the model was trained on.
+        fraction: The share of that split that was used.
+        on_progress: Called as each stage advances.
+
+    Returns:
+        A flag for each sample of the subset, and whether the search was complete. It is not if images are gone or
+        have changed: then only bytes and names are compared.
+    """
+    trained = take_fraction(stored, fraction)
+    scored, overlap = split.subsets[subset], split.info.overlap
+    has_no_overlap = subset != "train" and overlap and not getattr(overlap, f"{subset}_images")
+    if has_no_overlap and {sample.sha256 for sample in trained.train} <= {sample.sha256 for sample in split.train}:
+        return np.zeros(len(scored), bool), True
+    samples = trained.train + scored
+    links = same_bytes(samples) + equal_keys((sample.scene or sample).sha256 for sample in samples)
+    if trained.info.dataset == split.info.dataset:
+        links += same_source(samples)
+    is_complete = False
+    with suppress(UserError):
+        verify_content(workspace, stored, on_progress)
+        images = [ImageFile(sample, trained.root, trained.info.pixels, workspace.cache) for sample in trained.train]
+        images += [ImageFile(sample, split.root, split.info.pixels, workspace.cache) for sample in scored]
+        links += same_pixels(images, on_progress)[1]
+        is_complete = True
+    is_shared = in_earlier_subset(np.repeat([0, 1], [len(trained.train), len(scored)]), links)
+    return is_shared[len(trained.train) :], is_complete
+
+
+def _find_matches(images: Sequence[ImageFile], on_progress: OnProgress) -> list[Match]:
+    """Search among images whose bytes all differ, and again among those that have joined large groups."""
     # Freeing one large block makes glibc keep smaller ones. Mapping SIFT's pyramid anew takes a quarter of its time.
     np.empty(30_000_000, np.uint8)
+    keypoints = map_in_threads(
+        lambda image: image.features().keypoints.copy(), images, "Describing images", on_progress
+    )
+    searched = np.flatnonzero([len(each) for each in keypoints])
+    groups = np.arange(len(images))
     matches: dict[tuple[int, int], Match] = {}
-    tried: set[tuple] = set()
-    with _single_threaded_libraries():
-        keypoints = map_in_threads(
-            lambda image: image.features().keypoints.copy(), images, "Describing images", on_progress
-        )
-        searched, groups = np.flatnonzero([len(each) for each in keypoints]), np.arange(len(images))
-        for seed in range(_SEARCHES):
-            if len(set(groups[searched])) < 2:
-                break
-            rows = candidate_pairs(
-                [images[i] for i in searched.tolist()],
-                [keypoints[i] for i in searched],
-                groups[searched],
-                seed,
-                on_progress,
-            )
-            pairs = sorted({(*searched[row[:2]].tolist(), bool(row[2])) for row in rows} - tried)
-            tried.update(pairs)
-            found = map_in_threads(lambda pair: _match(images, *pair), pairs, "Comparing images", on_progress)
-            matches |= {match[:2]: match for match in found if match}
-            if not any(found):
-                break
-            groups = group_numbers(len(images), matches)
-            searched = np.flatnonzero(np.bincount(groups)[groups] >= _CROWDING_GROUP)
+    tried: set[tuple[int, int, bool]] = set()
+    for seed in range(_SEARCHES):
+        if len(set(groups[searched])) < 2:
+            break
+        at = searched.tolist()
+        rows = candidate_pairs([images[i] for i in at], [keypoints[i] for i in at], groups[at], seed, on_progress)
+        pairs = sorted({(at[first], at[second], bool(mirrored)) for first, second, mirrored in rows} - tried)
+        tried.update(pairs)
+        found = map_in_threads(lambda pair: _match(images, *pair), pairs, "Comparing images", on_progress)
+        if not any(found):
+            break
+        matches |= {(match.first, match.second): match for match in found if match}
+        groups = group_numbers(len(images), matches)
+        searched = np.flatnonzero(np.bincount(groups)[groups] >= _CROWDING_GROUP)
     return [matches[pair] for pair in sorted(matches)]
 
 
@@ -94,7 +151,7 @@ def _single_threaded_libraries() -> Iterator[None]:
         cv2.setNumThreads(threads)
 
 
-def _match(images: Sequence[Image], first: int, second: int, mirrored: bool) -> Match | None:
+def _match(images: Sequence[ImageFile], first: int, second: int, mirrored: bool) -> Match | None:
     ours, theirs = images[first].features(), images[second].features()
     areas_px = [images[index].sample.width * images[index].sample.height for index in (first, second)]
     for transform, inliers in _transforms(ours, theirs, mirrored):

@@ -1,18 +1,30 @@
 """Tell the user about a split: its balance, its overlap, and how the dataset compares with the published one."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
+from itertools import compress
+from pathlib import PurePosixPath
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 
 from rsrepro.datasets.known import KNOWN
 from rsrepro.datasets.pixels import Pixels
-from rsrepro.datasets.record import Dataset, count_objects
-from rsrepro.splits.info import SUBSET_WORDS, SplitInfo, split_command
-from rsrepro.splits.split import Split, Subsets, has_details
+from rsrepro.datasets.record import Dataset, Sample
+from rsrepro.splits.features import SPAN, ImageFile
+from rsrepro.splits.groups import Link
+from rsrepro.splits.info import SUBSET_WORDS, SUBSETS, SplitInfo, split_command
+from rsrepro.splits.overlap import Match, Transform
+from rsrepro.splits.split import Split, Subsets, count_objects, has_details
 from rsrepro.utils import MAX_DETECTIONS, counted
+
+_SHEET_PAIRS, _SHEET_COLUMNS = 60, 4
+_CELL_PX, _CAPTION_PX, _GAP_PX = 240, 18, 16
+_OUTLINE_BGR = (0, 255, 255)
 
 
 @dataclass(frozen=True)
@@ -24,18 +36,33 @@ class ClassBalance:
     images: tuple[int, ...]
 
 
-def class_balance(subsets: Subsets, classes: Sequence[str]) -> tuple[ClassBalance, ...]:
-    counts = [count_objects(samples, len(classes)) for samples in subsets]
-    objects, images = (
-        np.array([(each.sum(axis=0), (each > 0).sum(axis=0)) for each in counts]).transpose(1, 2, 0).tolist()
-    )
-    return tuple(map(ClassBalance, classes, map(tuple, objects), map(tuple, images)))
+@dataclass(frozen=True)
+class Division:
+    """A dataset's whole images, divided among the subsets. Any tiles are cut from them afterwards."""
 
+    dataset: Dataset
+    samples: Sequence[Sample]  # In content order, without those that given lists leave out.
+    subset_numbers: NDArray[np.int64]  # For each sample: 0 for training, 1 for validation and 2 for test.
+    kept_together: NDArray[np.int64]  # For each sample, its group's number. A balanced split never parts a group.
 
-def total_balance(subsets: Subsets) -> ClassBalance:
-    """Count the objects and images of each subset, for all classes together."""
-    objects = (sum(len(sample.class_ids) for sample in samples) for samples in subsets)
-    return ClassBalance("All", tuple(objects), tuple(map(len, subsets)))
+    @cached_property
+    def subsets(self) -> Subsets:
+        numbers = range(self.subset_numbers.max() + 1)
+        return [list(compress(self.samples, self.subset_numbers == number)) for number in numbers]
+
+    @cached_property
+    def balance(self) -> tuple[ClassBalance, ...]:
+        classes = self.dataset.classes
+        counts = [count_objects(samples, len(classes)) for samples in self.subsets]
+        objects = np.column_stack([each.sum(axis=0) for each in counts]).tolist()
+        images = np.column_stack([(each > 0).sum(axis=0) for each in counts]).tolist()
+        return tuple(ClassBalance(name, tuple(objects[i]), tuple(images[i])) for i, name in enumerate(classes))
+
+    @property
+    def total(self) -> ClassBalance:
+        """Count the objects and images of each subset, for all classes together."""
+        objects = np.sum([row.objects for row in self.balance], axis=0).tolist()
+        return ClassBalance("All", tuple(objects), tuple(map(len, self.subsets)))
 
 
 def why_partial(dataset: Dataset) -> str | None:
@@ -55,11 +82,10 @@ def why_partial(dataset: Dataset) -> str | None:
     return None
 
 
-def remarks(
-    split: Split, dataset: Dataset, subsets: Subsets, balance: Sequence[ClassBalance], groups: NDArray[np.int64]
-) -> Iterator[str]:
-    """State the facts that need no action. In a tiled split, `subsets` and `groups` hold whole scenes."""
-    info, parts = split.info, set(dataset.parts.values())
+def remarks(split: Split, division: Division) -> Iterator[str]:
+    """State the facts that need no action."""
+    info, dataset = split.info, division.dataset
+    parts = set(dataset.parts.values())
     if known := KNOWN.get(dataset.name):
         objects = sum(len(sample.class_ids) for sample in dataset.samples)
         totals = ("images", len(dataset.samples), known.papers_images), ("objects", objects, known.papers_objects)
@@ -72,16 +98,17 @@ def remarks(
             f"The dataset's own lists ({lists}) are pooled and divided anew, so scores cannot be compared with those "
             "on its own lists. --official keeps them."
         )
-    if info.grouped and (sizes := [size for size in np.bincount(groups).tolist() if size > 1]):
+    sizes = [size for size in np.bincount(division.kept_together).tolist() if size > 1]
+    if info.grouped and sizes:
         yield (
             f"{sum(sizes):,} images show the same ground as another, or come from the same image. They form "
             f"{counted(len(sizes), 'group')} of up to {max(sizes):,}, and each group stays in one subset."
         )
     elif info.overlap and not info.overlap.val_images + info.overlap.test_images:
         yield "No image was found to show the same ground as one in another subset."
-    if info.kind == "balanced" and not any(_misses(row.objects, info.ratio) for row in balance):
+    if info.kind == "balanced" and not any(_misses(row.objects, info.ratio) for row in division.balance):
         yield f"Every class is within {_limit(info.ratio)}, the closest possible."
-    if unlisted := len(dataset.samples) - sum(map(len, subsets)):
+    if unlisted := len(dataset.samples) - len(division.samples):
         yield f"Labelled images that are in none of the lists, and are left out: {unlisted:,}."
     if info.kind == "official" and "test" in parts and not info.test_images:
         yield "The test list serves as validation, as is the custom, so the paper protocol chooses checkpoints on it."
@@ -89,11 +116,10 @@ def remarks(
         yield f"Scored images with more objects than the {MAX_DETECTIONS} detections that the papers allow: {count:,}."
 
 
-def warnings(
-    info: SplitInfo, dataset: Dataset, subsets: Subsets, balance: Sequence[ClassBalance], groups: NDArray[np.int64]
-) -> Iterator[str]:
-    """State what may make a score misleading. `groups` numbers the images that were kept together."""
-    if reason := why_partial(dataset):
+def warnings(info: SplitInfo, division: Division) -> Iterator[str]:
+    """State what may make a score misleading."""
+    balance, sizes = division.balance, division.total.images
+    if reason := why_partial(division.dataset):
         yield f"This is a partial or altered dataset: {reason}. Its results are marked as partial and get no verdicts."
     if absent := [row.name for row in balance if not any(row.objects)]:
         yield f"No objects at all of: {', '.join(absent)}."
@@ -108,8 +134,8 @@ def warnings(
     if info.kind == "balanced":
         if off := [f"{row.name} by {miss:.1f}" for row in balance if (miss := _misses(row.objects, info.ratio))]:
             yield f"Found no split with every class within {_limit(info.ratio)}. The best misses {', '.join(off)}."
-        if (miss := _misses([len(each) for each in subsets], info.ratio)) >= 1:
-            largest = np.bincount(groups).max()
+        if (miss := _misses(sizes, info.ratio)) >= 1:
+            largest = np.bincount(division.kept_together).max()
             cause = f"; up to {largest:,} stay together" if largest > 1 else ""
             yield f"The subsets miss the ratio by {counted(round(miss), 'image')}{cause}."
     if info.overlap:
@@ -117,10 +143,10 @@ def warnings(
             ("validation", info.overlap.val_images, "training"),
             ("test", info.overlap.test_images, "training or validation"),
         )
-        for (word, count, others), samples in zip(counts, subsets[1:], strict=False):
+        for (word, count, others), size in zip(counts, sizes[1:], strict=False):
             if count:
                 yield (
-                    f"{count:,} of {len(samples):,} {word} images show the same ground as a {others} image, or come "
+                    f"{count:,} of {size:,} {word} images show the same ground as a {others} image, or come "
                     "from the same image, so scores on them are too high. The default split keeps such images together."
                 )
 
@@ -128,11 +154,7 @@ def warnings(
 def upgrade_warnings(split: Split, replaced: SplitInfo | None) -> Iterator[str]:
     """Explain why a command that made a split in format 1 makes another now."""
     info = split.info
-    if (
-        not replaced
-        or replaced.most_objects is not None
-        or (replaced.dataset, replaced.kind) != (info.dataset, info.kind)
-    ):
+    if not replaced or not replaced.is_format_1 or (replaced.dataset, replaced.kind) != (info.dataset, info.kind):
         return
     kept = f"The name {info.name} stood for the split {replaced.id}, which an earlier rsrepro made"
     if info.grouped:
@@ -149,6 +171,39 @@ def upgrade_warnings(split: Split, replaced: SplitInfo | None) -> Iterator[str]:
         )
 
 
+def pairs_to_show(matches: Sequence[Match], links: Sequence[Link], subset_numbers: NDArray[np.int64]) -> list[Match]:
+    """Return the matched or linked pairs that lie in different subsets, or all the pairs if none does."""
+    pairs = {(match.first, match.second): match for match in matches}
+    for link in links:
+        earliest, *others = sorted(link, key=subset_numbers.__getitem__)
+        for other in others:
+            pairs.setdefault((min(earliest, other), max(earliest, other)), Match(earliest, other))
+    parted = [pair for pair in pairs.values() if subset_numbers[pair.first] != subset_numbers[pair.second]]
+    return parted or list(pairs.values())
+
+
+def draw_sheet(images: Sequence[ImageFile], pairs: Sequence[Match], subset_numbers: NDArray[np.int64]) -> bytes:
+    """Draw evenly spaced pairs side by side as a JPEG, with the outline of each image on the other."""
+    count = min(len(pairs), _SHEET_PAIRS)
+    rows, columns = math.ceil(count / _SHEET_COLUMNS), min(count, _SHEET_COLUMNS)
+    height, width = _CELL_PX + _CAPTION_PX + _GAP_PX, 2 * _CELL_PX + _GAP_PX
+    sheet = np.full((rows * height, columns * width, 3), 255, np.uint8)
+    for place in range(count):
+        first, second, transform = pairs[place * len(pairs) // count]
+        cells = _fit_to_cell(images[first]), _fit_to_cell(images[second])
+        if transform is not None:
+            _outline(cells[0], cells[1], transform)
+            _outline(cells[1], cells[0], np.linalg.pinv(transform))
+        top, left = place // columns * height + _CAPTION_PX, place % columns * width
+        for cell, position, x in zip(cells, (first, second), (left, left + _CELL_PX + 2), strict=True):
+            sheet[top : top + cell.shape[0], x : x + cell.shape[1]] = cell
+            # OpenCV's font is sure to have only ASCII. notes.txt has the whole paths.
+            name = PurePosixPath(images[position].sample.path).name.encode("ascii", "replace").decode()
+            caption = f"{SUBSETS[subset_numbers[position]]}: {name[:24]}"
+            cv2.putText(sheet, caption, (x, top - 5), cv2.FONT_HERSHEY_SIMPLEX, 0.42, (0, 0, 0), 1, cv2.LINE_AA)
+    return cv2.imencode(".jpg", sheet)[1].tobytes()
+
+
 def _misses(counts: Sequence[int], ratio: Sequence[int]) -> float:
     """Return the largest distance of a count from its share, or 0 if whole numbers can promise no better."""
     miss = max(abs(count - Fraction(term, sum(ratio)) * sum(counts)) for count, term in zip(counts, ratio, strict=True))
@@ -159,3 +214,15 @@ def _limit(ratio: Sequence[int]) -> str:
     if len(ratio) == 2:
         return f"half an object of {100 * ratio[0] / sum(ratio):.4g}% in training"
     return "two thirds of an object of its share in each subset"
+
+
+def _fit_to_cell(image: ImageFile) -> NDArray:
+    small = image.read(_CELL_PX**2)
+    size = np.ceil(np.array(small.shape[1::-1]) * (_CELL_PX - 1) / max(small.shape[:2])).astype(int)
+    return cv2.resize(small, size.tolist(), interpolation=cv2.INTER_AREA)
+
+
+def _outline(source: NDArray, target: NDArray, transform: Transform) -> None:
+    corners = np.array([[[0, 0], [1, 0], [1, 1], [0, 1]]]) * source.shape[1::-1] * SPAN / _CELL_PX
+    moved = cv2.perspectiveTransform(corners, transform) * _CELL_PX / SPAN
+    cv2.polylines(target, [moved.clip(-(10**4), 10**4).astype(np.int32)], True, _OUTLINE_BGR, 1, cv2.LINE_AA)

@@ -2,7 +2,9 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from itertools import chain, compress
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +13,13 @@ from numpy.typing import ArrayLike, NDArray
 
 from rsrepro.datasets.files import name_key
 from rsrepro.datasets.pixels import Pixels
-from rsrepro.datasets.polygons import STEPS_PER_PIXEL
-from rsrepro.datasets.record import Sample, count_objects
+from rsrepro.datasets.record import STEPS_PER_PIXEL, Sample
 from rsrepro.records import digest
+from rsrepro.splits.balance import choose_training
+from rsrepro.splits.groups import group_numbers, same_bytes
 from rsrepro.splits.info import SUBSETS, SplitInfo, Subset
 
-Subsets = tuple[Sequence[Sample], ...]  # The training, validation and any test samples.
+Subsets = Sequence[Sequence[Sample]]  # The training, validation and any test samples.
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,9 +34,7 @@ class Split:
     groups: Mapping[Sample, int] = field(default_factory=dict)  # In a subset, one number for the same ground.
 
     @classmethod
-    def of(
-        cls, info: SplitInfo, root: Path, subsets: Sequence[Sequence[Sample]], groups: Mapping[Sample, int]
-    ) -> "Split":
+    def of(cls, info: SplitInfo, root: Path, subsets: Subsets, groups: Mapping[Sample, int]) -> "Split":
         """Make a split from a list of two or three subsets."""
         train, val, *test = map(tuple, subsets)
         return cls(info, root, train, val, test[0] if test else (), groups)
@@ -62,9 +63,44 @@ class Split:
         return range(first, first + len(getattr(self, subset)))
 
 
-def subset_counts(subsets: Sequence[Sequence[Sample]], num_classes: int) -> dict[str, Any]:
-    """Fill the fields of a `SplitInfo` that count, from the training, validation and any test samples."""
-    counts: dict[str, Any] = {"most_objects": max((len(s.class_ids) for each in subsets[1:] for s in each), default=0)}
+def take_fraction(split: Split, fraction: float) -> Split:
+    """Take a class-balanced share of each subset. Every class stays, even if that takes a few more images.
+
+    The result has an id of its own, so that nothing cached for the whole split is taken for it, and is never stored.
+    """
+    if fraction == 1:
+        return split
+    share, classes = Fraction(fraction).limit_denominator(100_000), split.info.classes
+    subsets: list[list[Sample]] = []
+    groups: dict[Sample, int] = {}
+    for samples in split.subsets.values():
+        objects = count_objects(samples, len(classes))[:, alphabetical(classes)]
+        # The seed is fixed, because the choice must follow from the split's id, and its seed is no part of that.
+        is_chosen = choose_training(objects, group_numbers(len(samples), same_bytes(samples)), share, seed=0)
+        subsets.append([])
+        for sample in compress(samples, is_chosen):
+            # Some of a scene's tiles cannot be scored as the whole scene.
+            kept = replace(sample, scene=None) if sample.scene else sample
+            subsets[-1].append(kept)
+            if sample in split.groups:
+                groups[kept] = split.groups[sample]
+    changes = {"id": digest([split.info.id, fraction]), **subset_counts(subsets, len(classes))}
+    changes["most_objects"] = split.info.most_objects  # The recipe's `max_det` was chosen from it.
+    return Split.of(split.info.model_copy(update=changes), split.root, subsets, groups)
+
+
+def count_objects(samples: Sequence[Sample], num_classes: int) -> NDArray[np.int64]:
+    """Count objects, with a row for each image and a column for each class."""
+    counts = np.zeros((len(samples), num_classes), np.int64)
+    for row, sample in zip(counts, samples, strict=True):
+        row[:] = np.bincount(sample.class_ids, minlength=num_classes)
+    return counts
+
+
+def subset_counts(subsets: Subsets, num_classes: int) -> dict[str, Any]:
+    """Return the fields of a `SplitInfo` that count images and objects."""
+    scored = chain.from_iterable(subsets[1:])
+    counts: dict[str, Any] = {"most_objects": max((len(sample.class_ids) for sample in scored), default=0)}
     for name, samples in zip(SUBSETS, subsets, strict=False):
         counts[f"{name}_images"] = len(samples)
         counts[f"{name}_objects"] = tuple(count_objects(samples, num_classes).sum(axis=0).tolist())
@@ -82,9 +118,7 @@ def in_content_order(samples: Sequence[Sample], classes: Sequence[str]) -> list[
     return sorted(samples, key=lambda sample: (_key(sample, ranks), sample.path))
 
 
-def split_id(
-    classes: Sequence[str], subsets: Sequence[Sequence[Sample]], tiling: Sequence[int] | None, pixels: Pixels | None
-) -> str:
+def split_id(classes: Sequence[str], subsets: Subsets, tiling: Sequence[int] | None, pixels: Pixels | None) -> str:
     """Hash all that can change a run's weights or scores. A feature that a split lacks does not change its id.
 
     Args:
@@ -109,7 +143,10 @@ def has_details(sample: Sample) -> bool:
 
 
 def _key(sample: Sample, ranks: NDArray[np.int64]) -> str:
-    """Hash a sample. Boxes come first and details last, so that neither a format nor a flag changes the order."""
+    """Hash a sample, with each class as its rank in the alphabet.
+
+    Boxes come first and details last, so that neither a format nor a flag changes the order of samples.
+    """
     objects = list(zip(ranks[sample.class_ids].tolist(), _steps(sample.boxes_xyxy), strict=True))
     # A tile goes by its scene, because its own bytes depend on the version of the PNG encoder.
     image = repr((_key(sample.scene, ranks), *map(int, sample.offset))) if sample.scene else sample.sha256
@@ -118,15 +155,11 @@ def _key(sample: Sample, ranks: NDArray[np.int64]) -> str:
         return key
     polygons = [[]] * len(objects) if sample.polygons is None else map(sorted, _steps(sample.polygons))
     flags = ([False] * len(objects) if each is None else each.tolist() for each in (sample.difficult, sample.ignored))
-    regions = [
-        (
-            kind,
-            -1 if class_id is None else int(ranks[class_id]),
-            _steps(box),
-            sorted(_steps(np.reshape(polygon or (), (-1, 2)))),
-        )
-        for kind, class_id, box, polygon in sample.regions
-    ]
+    regions = []
+    for kind, class_id, box, polygon in sample.regions:
+        rank = -1 if class_id is None else int(ranks[class_id])
+        corners = np.reshape(polygon or (), (-1, 2))
+        regions.append((kind, rank, _steps(box), sorted(_steps(corners))))
     return key + _sha256((sorted(zip(objects, polygons, *flags, strict=True)), sorted(regions)))
 
 

@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 from rsrepro.datasets.files import map_in_threads, require_encodable
 from rsrepro.datasets.known import KNOWN
 from rsrepro.datasets.record import Dataset, Region, Sample
+from rsrepro.datasets.validation import indented
 from rsrepro.errors import UserError
 from rsrepro.files import file_sha256, replacing, write_atomically
 from rsrepro.splits.groups import group_numbers, same_bytes, same_source
@@ -90,8 +91,11 @@ def load_split(workspace: Workspace, split_id: str) -> Split:
 
 def save_split(workspace: Workspace, split: Split, location: Location, notes: str, sheet: bytes | None = None) -> None:
     """Store a split and point its name at it. That comes last, so an interruption leaves the name as it was."""
-    info, folder, named = split.info, content_folder(workspace, split.info.id), workspace.splits / split.info.name
-    files = {**_lists(split), NOTES_FILE: _as_bytes(notes), **({SHEET_FILE: sheet} if sheet else {})}
+    info = split.info
+    folder, named = content_folder(workspace, info.id), workspace.splits / info.name
+    files = {**_lists(split), NOTES_FILE: _as_bytes(notes)}
+    if sheet:
+        files[SHEET_FILE] = sheet
     files[INFO_FILE] = info.model_dump_json(indent=1).encode()
     ours = _our_files(named)
     if theirs := _conflicting_file(named, files, ours):
@@ -118,12 +122,13 @@ def follow_dataset(workspace: Workspace, dataset: Dataset) -> None:
     """Point the earlier splits of a dataset that has moved at its new place, since no command may make them again."""
     files = {(sample.path, sample.sha256) for sample in dataset.samples}
     for file in workspace.splits.glob(f"_by-id/*/{_LOCATION_FILE}"):
+        split_id = file.parent.name
         with suppress(UserError):
-            location = load_location(workspace, file.parent.name)
+            location = load_location(workspace, split_id)
             if location.root.is_dir():
                 continue
-            if files.issuperset((s.path, s.sha256) for s in load_split(workspace, file.parent.name).samples):
-                _save_location(workspace, file.parent.name, replace(location, root=dataset.root, source=dataset.root))
+            if files.issuperset((sample.path, sample.sha256) for sample in load_split(workspace, split_id).samples):
+                _save_location(workspace, split_id, replace(location, root=dataset.root, source=dataset.root))
 
 
 def verify_content(workspace: Workspace, split: Split, on_progress: OnProgress = silent) -> None:
@@ -141,17 +146,11 @@ def verify_content(workspace: Workspace, split: Split, on_progress: OnProgress =
     if location.source.is_dir():  # Tiles are whole without their scenes, as when the workspace has gone to a cluster.
         expected += [(location.source / path, sha256) for path, sha256 in location.source_sha256.items()]
     require_encodable(path for path, _ in expected)
-    changes = [
-        change
-        for change in map_in_threads(_file_change, expected, f"Checking {split.info.name}", on_progress)
-        if change
-    ]
+    changes = list(filter(None, map_in_threads(_file_change, expected, f"Checking {split.info.name}", on_progress)))
     if changes:
-        more = [f"... and {len(changes) - _CHANGES_SHOWN:,} more"] if len(changes) > _CHANGES_SHOWN else []
-        lines = [f"Files have changed since the split {split.info.name} was made:", *changes[:_CHANGES_SHOWN], *more]
         raise UserError(
-            "\n  ".join(lines)
-            + f"\nRestore them, or split again; earlier results are kept apart if the content differs: {command}"
+            f"Files have changed since the split {split.info.name} was made:{indented(changes, _CHANGES_SHOWN)}\n"
+            f"Restore them, or split again; earlier results are kept apart if the content differs: {command}"
         )
 
 
@@ -161,6 +160,7 @@ def has_labels(workspace: Workspace, split_id: str) -> bool:
 
 
 def load_location(workspace: Workspace, split_id: str) -> Location:
+    """Return where a split's files were last seen, or raise a UserError if that is not stored."""
     info = split_info(workspace, split_id)
     if not has_labels(workspace, split_id):
         raise UserError(
@@ -183,11 +183,6 @@ def current_info(workspace: Workspace, name: str) -> SplitInfo | None:
     with suppress(OSError, UserError):
         return read_info(workspace.splits / name / INFO_FILE)
     return None
-
-
-def check_split(source: Workspace, split_id: str, *, results_only: bool = False) -> None:
-    """Raise a `UserError` if `copy_split` would refuse this split of somebody else's workspace."""
-    _read_untrusted(source, split_id, results_only)
 
 
 def copy_split(source: Workspace, target: Workspace, split_id: str, *, results_only: bool = False) -> None:
@@ -263,11 +258,11 @@ def _is_as_described(split: Split) -> bool:
     info, subsets = split.info, list(split.subsets.values())
     try:
         counts = subset_counts(subsets, len(info.classes))
-        if info.most_objects is None:
+        if info.is_format_1:
             del counts["most_objects"]
         paths = [Path(sample.path) for sample in split.samples]
         # Format 1 named a tiled split for its scenes, whose labels it did not keep.
-        unverifiable = info.tiling and info.most_objects is None
+        unverifiable = info.tiling and info.is_format_1
         return (
             all(getattr(info, field) == count for field, count in counts.items())
             and not any(path.anchor or ".." in path.parts or "\0" in str(path) for path in paths)
@@ -291,7 +286,7 @@ def _our_files(named: Path) -> set[str]:
     try:
         info = read_info(record)
     except UserError:
-        cut_short = b'{\n "id": "'.startswith(record.read_bytes()[:10])
+        cut_short = b'{\n "id": "'.startswith(record.read_bytes()[:10])  # It begins as our records do.
         return {INFO_FILE, NOTES_FILE, SHEET_FILE, *(f"{name}.txt" for name in SUBSETS)} if cut_short else set()
     sheet = [SHEET_FILE] if info.overlap and info.overlap.pairs else []
     return {INFO_FILE, NOTES_FILE, *sheet, *(f"{name}.txt" for name in info.sizes)}
@@ -308,9 +303,12 @@ def _save_location(workspace: Workspace, split_id: str, location: Location) -> N
         """Keep what lies inside the workspace relative, so that it moves with it."""
         return (path.relative_to(workspace.root) if path.is_relative_to(workspace.root) else path).as_posix()
 
-    stored = {"root": portable(location.root), "source": portable(location.source)}
-    stored_with_hashes = {**stored, "source_sha256": location.source_sha256}
-    write_atomically(content_folder(workspace, split_id) / _LOCATION_FILE, json.dumps(stored_with_hashes, indent=1))
+    stored = {
+        "root": portable(location.root),
+        "source": portable(location.source),
+        "source_sha256": location.source_sha256,
+    }
+    write_atomically(content_folder(workspace, split_id) / _LOCATION_FILE, json.dumps(stored, indent=1))
 
 
 def _as_bytes(text: str) -> bytes:
@@ -329,9 +327,13 @@ def _file_change(expected: tuple[Path, str]) -> str | None:
 
 def save_samples(file: Path, split: Split) -> None:
     """Write one row for each image: first any whole scenes, and then the samples of each subset."""
-    scenes = {scene: row for row, scene in enumerate(dict.fromkeys(s.scene for s in split.samples if s.scene))}
+    scenes = dict.fromkeys(sample.scene for sample in split.samples if sample.scene)
+    scene_rows = {scene: row for row, scene in enumerate(scenes)}
     images = [*scenes, *split.samples]
-    rows = [(s.path, s.width, s.height, s.sha256, len(s.class_ids), _details(s, scenes)) for s in images]
+    rows = [
+        (image.path, image.width, image.height, image.sha256, len(image.class_ids), _details(image, scene_rows))
+        for image in images
+    ]
     arrays: dict[str, Any] = {
         "images_json": np.frombuffer(json.dumps(rows).encode(), np.uint8),
         "boxes_xyxy": np.concatenate([image.boxes_xyxy for image in images]),
@@ -353,7 +355,8 @@ def _load_samples(file: Path) -> tuple[list[Sample], NDArray[np.int64] | None]:
     images: list[Sample] = []
     start = 0
     for path, width, height, sha256, count, *more in rows:
-        objects, details = slice(start, start + count), dict(*more)
+        objects = slice(start, start + count)
+        details = dict(*more)  # Format 1 stored none.
         details |= {flag: np.isin(np.arange(count), details[flag]) for flag in _FLAGS if flag in details}
         details["regions"] = tuple(
             Region(kind, class_id, tuple(box), polygon and tuple(polygon))
@@ -364,7 +367,8 @@ def _load_samples(file: Path) -> tuple[list[Sample], NDArray[np.int64] | None]:
         corners = None if polygons is None else polygons[objects]
         images.append(Sample(path, width, height, boxes[objects], class_ids[objects], sha256, corners, **details))
         start += count
-    return images[len({image.scene for image in images if image.scene}) :], groups
+    scenes = {image.scene for image in images if image.scene}
+    return images[len(scenes) :], groups
 
 
 def _details(sample: Sample, scene_rows: dict[Sample, int]) -> dict[str, object]:

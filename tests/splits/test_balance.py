@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rsrepro.datasets.record import count_objects
 from rsrepro.splits.balance import choose_training, divide
 from rsrepro.splits.make import make_split
+from rsrepro.splits.split import count_objects
 
 SHARE = Fraction(7, 10)
 

@@ -5,10 +5,10 @@ import pytest
 from rsrepro.datasets.record import Sample
 from rsrepro.datasets.synthetic import write_scenes
 from rsrepro.splits import features
-from rsrepro.splits.ground import shared_ground
 from rsrepro.splits.groups import same_source
 from rsrepro.splits.make import make_split
-from rsrepro.splits.subset import subset
+from rsrepro.splits.overlap import shared_ground
+from rsrepro.splits.split import take_fraction
 from tests.datasets.layouts import put
 
 
@@ -64,7 +64,7 @@ def test_a_split_per_image_counts_and_draws_its_overlap(workspace, copied):
     assert f"{sum(leaked)} of 5 validation images show the same ground" in made.warnings[0]
     assert cv2.imread(str(workspace.splits / "mine/overlap.jpg")).std() > 10
     assert shared_ground(workspace, split, "val", split)[0].tolist() == leaked
-    leaked = [origin in origins(subset(split, 0.9).train) for origin in origins(split.val)]
+    leaked = [origin in origins(take_fraction(split, 0.9).train) for origin in origins(split.val)]
     assert any(leaked)
     assert shared_ground(workspace, split, "val", split, 0.9)[0].tolist() == leaked
 

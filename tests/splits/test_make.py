@@ -13,7 +13,7 @@ from rsrepro.datasets.known import DIOR, KNOWN
 from rsrepro.datasets.synthetic import write_scenes
 from rsrepro.errors import UserError
 from rsrepro.splits.make import make_split
-from rsrepro.splits.subset import subset
+from rsrepro.splits.split import take_fraction
 from tests.datasets import layouts
 from tests.datasets.layouts import make_scenes, put, write_dior, write_voc
 
@@ -215,17 +215,17 @@ def test_generated_scenes_are_marked_synthetic_and_give_balanced_subsets(tmp_pat
     split = make_split(workspace, "mine", tmp_path / "scenes").split
     assert split.info.synthetic
     assert not clean.info.synthetic
-    assert subset(split, 1.0) is split
+    assert take_fraction(split, 1.0) is split
 
-    half = subset(split, 0.5)
+    half = take_fraction(split, 0.5)
     assert (len(half.train), len(half.val)) == (half.info.train_images, half.info.val_images) == (21, 9)
     assert set(half.train) < set(split.train)
     assert set(half.val) < set(split.val)
     assert half.info.id != split.info.id
-    assert subset(split, 0.5).train == half.train
+    assert take_fraction(split, 0.5).train == half.train
     assert all(abs(2 * a - b) <= 1 for a, b in zip(half.info.train_objects, split.info.train_objects, strict=True))
 
-    tiny = subset(split, 0.000001).info
+    tiny = take_fraction(split, 0.000001).info
     assert all(tiny.train_objects + tiny.val_objects)
     assert tiny.train_images <= 4
 

@@ -10,8 +10,8 @@ from rsrepro.datasets.tiles import scene_name, windows
 from rsrepro.errors import UserError
 from rsrepro.splits.export import export_yolo
 from rsrepro.splits.make import make_split
+from rsrepro.splits.split import take_fraction
 from rsrepro.splits.store import copy_split, load_split, verify_content
-from rsrepro.splits.subset import subset
 from rsrepro.workspace import Workspace
 from tests.datasets.layouts import Scene, edit, make_scenes, put, write_dota
 
@@ -83,7 +83,7 @@ def test_oriented_tiles_keep_their_scenes_through_a_copy_and_an_export(tmp_path,
         assert (loaded.offset, loaded.regions) == (tile.offset, tile.regions)
         assert np.array_equal(loaded.polygons, tile.polygons)
         assert np.array_equal(loaded.scene.polygons, tile.scene.polygons)
-    assert not any(tile.scene for tile in subset(split, 0.5).samples)
+    assert not any(tile.scene for tile in take_fraction(split, 0.5).samples)
     export_yolo(workspace, split, tmp_path / "out")
     (label,) = (tmp_path / "out/labels/val").glob("*__0___0.txt")
     assert np.allclose(np.loadtxt(label)[1:].reshape(4, 2) * (1024, 30), split.val[0].polygons[0], atol=1e-3)
