@@ -510,9 +510,9 @@ def _load(workspace: Workspace, spec: RunSpec, protocol: ScoringProtocol) -> Det
 def _device(name: str | None) -> torch.device:
     import torch
 
-    from rsrepro.launch.gpus import working_device
+    from rsrepro.launch.resources import working_device
 
-    return torch.device(working_device(name) if name or torch.cuda.is_available() else "cpu")
+    return torch.device(working_device(name))
 
 
 def _listed(given: Any) -> list[Any]:

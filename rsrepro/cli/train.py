@@ -16,6 +16,7 @@ from rsrepro.errors import UserError
 from rsrepro.workspace import DEFAULT_WORKSPACE, Workspace
 
 if TYPE_CHECKING:
+    from rsrepro.launch.options import LaunchOptions, SlurmOptions
     from rsrepro.studies.request import Request
 
 Planner = Callable[..., "Request"]
@@ -102,8 +103,7 @@ def _train(
     workspace: WorkspaceOption = DEFAULT_WORKSPACE,
 ) -> None:
     from rsrepro.cli import display
-    from rsrepro.launch.options import LaunchOptions, slurm_options
-    from rsrepro.launch.resources import parse_devices
+    from rsrepro.launch.options import LaunchOptions
     from rsrepro.studies.recipe import parse_settings
 
     options = LaunchOptions(
@@ -116,8 +116,7 @@ def _train(
         checkpoint_seconds=parse_duration(checkpoint_every, "--checkpoint-every"),
         tensorboard=tensorboard,
     )
-    parse_devices(options.devices)
-    slurm = slurm_options(
+    slurm = _slurm_options(
         partition,
         options,
         gpus=slurm_gpus,
@@ -138,6 +137,22 @@ def _train(
     else:
         display.here(opened, request, options)
         display.suggest("See the tables with", "report", opened)
+
+
+def _slurm_options(partition: str | None, launch: "LaunchOptions", **resources: Any) -> "SlurmOptions | None":
+    """Gather the --slurm options, of which those that were not given are None."""
+    from rsrepro.launch.options import SlurmOptions
+
+    given = {name: value for name, value in resources.items() if value is not None}
+    if partition is None:
+        if given:
+            raise UserError("The --slurm-* options need --slurm PARTITION.")
+        return None
+    if launch.devices == ("cpu",) and not given.get("gpus"):
+        given["gpus"] = 0
+    elif launch.devices:
+        raise UserError("With --slurm, Slurm chooses the devices. Ask for GPUs with --slurm-gpus, not --device.")
+    return SlurmOptions(partition, **given)
 
 
 def _seeds(count: int | None, named: list[str] | None) -> int | list[int]:

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from rsrepro.errors import UserError, summarise_error
 from rsrepro.files import require_locks
-from rsrepro.launch.gpus import Gpu, survey_gpus
+from rsrepro.launch.options import parse_devices
 from rsrepro.launch.pool import Stop, WorkerError, WorkerPool
-from rsrepro.launch.resources import parse_devices, usable_cores, usable_memory_bytes
+from rsrepro.launch.resources import Gpu, survey_gpus, usable_cores, usable_memory_bytes
 from rsrepro.launch.worker import Channel
 from rsrepro.utils import counted
 from rsrepro.workspace import Workspace
@@ -49,7 +49,7 @@ def examine(workspace: Workspace, devices: Sequence[str] = ()) -> Iterator[Diagn
         cuda = f"for CUDA {build.cuda}" if build.cuda else "without CUDA"
         yield Diagnosis("PyTorch", f"{build.version}, built {cuda}; torchvision {build.vision}")
         yield from (Diagnosis("GPU", problem, must_mend=True) for problem in problems)
-        if not gpus and not problems and asked != ["cpu"]:
+        if not gpus and not problems and "cpu" not in asked:
             yield Diagnosis("GPU", "None was found. A CPU serves for trials, but a paper's full recipe needs a GPU.")
         for gpu in gpus:
             yield Diagnosis(gpu.device, _describe(gpu))

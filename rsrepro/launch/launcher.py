@@ -13,12 +13,20 @@ from rsrepro.catalog.names import describe
 from rsrepro.errors import UserError
 from rsrepro.files import require_locks, try_lock
 from rsrepro.launch import tasks
-from rsrepro.launch.gpus import Gpu, survey_gpus
 from rsrepro.launch.options import JobProgress, LaunchOptions, Observer
 from rsrepro.launch.pool import Stop, Stopped, WorkerError, WorkerPool
-from rsrepro.launch.resources import PROCESS_BYTES, ResourceEstimate, parse_devices, usable_cores, usable_memory_bytes
+from rsrepro.launch.resources import Gpu, survey_gpus, usable_cores, usable_memory_bytes
 from rsrepro.launch.scheduler import Scheduler
-from rsrepro.launch.workload import PendingRun, Workload, plan_workload, schedule_of, variant_id
+from rsrepro.launch.workload import (
+    PROCESS_BYTES,
+    PendingRun,
+    ResourceEstimate,
+    Workload,
+    cpu_jobs,
+    plan_workload,
+    schedule_of,
+    variant_id,
+)
 from rsrepro.runs.folder import FINAL_STATES, list_runs
 from rsrepro.runs.requests import RunStatus, save_request, statuses
 from rsrepro.splits.store import load_split, verify_content
@@ -73,7 +81,6 @@ class Launcher:
     ) -> None:
         self._workspace, self._options = workspace, options or LaunchOptions()
         self._observer = observer or Observer()
-        self._asked_devices = parse_devices(self._options.devices)
         self._memory_bytes = usable_memory_bytes()  # Before our own workers take some.
         self._pool = WorkerPool(self._observer.on_note)
         self._exits = ExitStack()
@@ -91,9 +98,9 @@ class Launcher:
     @cached_property
     def _gpus(self) -> list[Gpu]:
         """Find the GPUs to use, and say once why any other is left out."""
-        if self._asked_devices == ["cpu"]:
+        if "cpu" in self._options.devices:
             return []
-        _, usable, notes = survey_gpus(self._pool, self._asked_devices)
+        _, usable, notes = survey_gpus(self._pool, self._options.devices)
         if notes and not usable:
             notes.append("No GPU can be used, so the CPU will train.")
         if names := {gpu.name for gpu in usable if not gpu.has_half_precision}:
@@ -110,18 +117,14 @@ class Launcher:
         return [gpu.device for gpu in self._gpus] or ["cpu"]
 
     @property
-    def cuda(self) -> bool:
-        return bool(self._gpus)
-
-    @property
     def amp(self) -> bool:
         """Whether these devices can train in half precision."""
-        return self.cuda and all(gpu.has_half_precision for gpu in self._gpus)
+        return bool(self._gpus) and all(gpu.has_half_precision for gpu in self._gpus)
 
     def run(self, request: Request) -> LaunchSummary:
         """Save the request, train what it lacks, and measure sizes and speeds."""
-        specs, was_stopped = request.run_specs(), True
-        with suppress(Stopped):
+        specs = request.run_specs()
+        try:
             unfinished = self.check(request, specs)
             save_request(self._workspace, request)
             self.train(request, unfinished)
@@ -133,6 +136,8 @@ class Launcher:
             else:
                 self.measure(request)
             was_stopped = False
+        except Stopped:
+            was_stopped = True
         return LaunchSummary(statuses(self._workspace, specs), was_stopped, self.stop.signal)
 
     def estimate(self, request: Request) -> TimeEstimate | None:
@@ -178,26 +183,29 @@ class Launcher:
 
     def workload(self, request: Request, unfinished: Sequence[RunStatus]) -> Workload:
         """Profile the runs, and choose the jobs that will train them."""
-        options, cores = self._options, usable_cores()
         if not self.amp and any(run.spec.recipe.amp for run in unfinished):
             place = ", ".join(gpu.name for gpu in self._gpus if not gpu.has_half_precision) or "CPU"
             raise UserError(f"These runs use half precision, in which the {place} cannot train. Add --set amp=false.")
-        if self.cuda:
-            roomiest = max(self._gpus, key=lambda gpu: gpu.free_bytes)
-            resources = Resources(roomiest.device, threads=cores, gpu_bytes=roomiest.free_bytes)
-        else:
-            resources = Resources()
-            # They import torch while the first one measures the models.
-            likely = options.jobs or min(cores // options.threads, self._memory_bytes // (4 * PROCESS_BYTES))
-            self._pool.prepare(min(likely, len(unfinished)), _ENGINE)
+        options, cores = self._options, usable_cores()
         try:
-            needs = self._call(tasks.estimate_resources, self._workspace, _variants(request, unfinished), resources)
+            needs = self._profile(request, unfinished, cores)
         except WorkerError:  # Training meets the same fault, and there it costs only the runs that have it.
             needs = ResourceEstimate()
         gpu_bytes = {gpu.device: gpu.free_bytes for gpu in self._gpus}
         workload = plan_workload(request, unfinished, needs, options, gpu_bytes, cores, self._memory_bytes)
         self._pool.keep(len(workload.jobs))
         return workload
+
+    def _profile(self, request: Request, runs: Sequence[RunStatus], cores: int) -> ResourceEstimate:
+        if self._gpus:
+            roomiest = max(self._gpus, key=lambda gpu: gpu.free_bytes)
+            resources = Resources(roomiest.device, threads=cores, gpu_bytes=roomiest.free_bytes)
+        else:
+            resources = Resources()
+            # The other workers import torch while the first one profiles the models.
+            likely_jobs = cpu_jobs(self._options, cores, fitting_in_memory=self._memory_bytes // (4 * PROCESS_BYTES))
+            self._pool.prepare(min(len(likely_jobs), len(runs)), _ENGINE)
+        return self._call(tasks.estimate_resources, self._workspace, _variants(request, runs), resources)
 
     def _call(self, task: Callable[..., Any], *arguments: object) -> Any:
         return self._pool.call(task, *arguments, stop=self.stop, on_report=self._observer.on_progress)
@@ -226,7 +234,8 @@ def _dry_run(workspace: Workspace, request: Request, workload: Workload, pool: W
     class UntilTimed(Observer):
         def on_training(self, progress: JobProgress) -> None:
             eta, busy = scheduler.eta, max(len(progress.cohorts), 1)
-            if stop.is_due or (eta.timed_seconds >= TIMED_SECONDS * busy and eta.timed_steps >= TIMED_STEPS * busy):
+            has_enough = eta.timed_seconds >= TIMED_SECONDS * busy and eta.timed_steps >= TIMED_STEPS * busy
+            if has_enough or stop.is_due:
                 raise Stopped
 
     with tempfile.TemporaryDirectory(prefix="rsrepro-") as scratch:
@@ -250,9 +259,10 @@ def _untimed_validation(request: Request, timed: Sequence[PendingRun]) -> float:
     """Estimate validation as a share of training time, unless the dry run went far enough to include it."""
     furthest = max(timed, key=lambda run: run.step)
     recipe, split = furthest.spec.recipe, request.split_of(furthest.spec)
-    if furthest.step > schedule_of(recipe, split).steps_per_epoch * min(recipe.val_period, recipe.epochs):
+    period = min(recipe.val_period, recipe.epochs)
+    if furthest.step > schedule_of(recipe, split).steps_per_epoch * period:
         return 0.0
-    return VALIDATION_OVER_TRAINING * split.val_images / split.train_images / min(recipe.val_period, recipe.epochs)
+    return VALIDATION_OVER_TRAINING * split.val_images / split.train_images / period
 
 
 def _kept_bytes(request: Request, workload: Workload) -> int:

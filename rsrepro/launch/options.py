@@ -1,9 +1,9 @@
 """Define the options of a launch, and the observer that receives its progress. None of this is in a run's identity."""
 
 import logging
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from rsrepro.errors import UserError
 from rsrepro.studies.request import Request, RunSpec
@@ -16,7 +16,7 @@ _RESERVED_SBATCH_OPTIONS = ("job_name", "array", "signal", "wrap")  # Jobs are f
 
 @dataclass(frozen=True)
 class LaunchOptions:
-    """How to use this machine. Where a value is None, `launch.resources` chooses it."""
+    """How to use this machine. Where a value is None, it is chosen from measured need."""
 
     devices: Sequence[str] = ()  # Empty for every GPU, or the CPU if there is none.
     jobs: int | None = None  # Cohort processes at once, per device.
@@ -26,6 +26,9 @@ class LaunchOptions:
     time_limit_seconds: float | None = None
     checkpoint_seconds: float = Resources.checkpoint_seconds
     tensorboard: bool = False  # Write each run's curves under tensorboard/ as they arrive.
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "devices", parse_devices(self.devices))
 
 
 @dataclass(frozen=True)
@@ -103,13 +106,18 @@ class Observer:
         logging.getLogger(__name__).warning("%s", text)
 
 
-def slurm_options(partition: str | None, launch: LaunchOptions, **resources: Any) -> SlurmOptions | None:
-    """Read the command line's options, where None means that an option was not given."""
-    given = {name: value for name, value in resources.items() if value is not None}
-    if partition is None:
-        if given:
-            raise UserError("The --slurm-* options need --slurm PARTITION.")
-        return None
-    if launch.devices and (set(launch.devices) != {"cpu"} or given.setdefault("gpus", 0)):
-        raise UserError("With --slurm, Slurm chooses the devices. Ask for GPUs with --slurm-gpus, not --device.")
-    return SlurmOptions(partition, **given)
+def parse_devices(names: Sequence[str]) -> tuple[str, ...]:
+    """Spell each device as "cpu" or "cuda:N". As in Ultralytics, a number is a GPU, and commas may join several."""
+    devices = []
+    for name in (part.strip().lower() for text in names for part in text.split(",")):
+        if gpu := re.fullmatch(r"cuda|(?:cuda:)?([0-9]+)", name):
+            name = f"cuda:{int(gpu[1] or 0)}"
+        elif name != "cpu":
+            raise UserError(f"--device takes cpu, or a GPU such as cuda:0, not {name!r}.")
+        devices.append(name)
+    if "cpu" in devices and len(set(devices)) > 1:
+        raise UserError(
+            "Give --device either cpu or GPUs. GPUs train in half precision and a CPU cannot, "
+            "so their runs would not belong in one table."
+        )
+    return tuple(dict.fromkeys(devices))

@@ -16,14 +16,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache
+from pathlib import Path
 from typing import Any, BinaryIO, Self, cast
 
 from rsrepro.errors import UserError
-from rsrepro.launch.resources import oom_kills
 from rsrepro.launch.worker import CLEANUP_SECONDS, STOP, EventKind, send
 
 POLL_SECONDS = 0.2
 KILLED = -9
+_KERNEL_COUNTERS = Path("/proc/vmstat")
 
 # Libraries size their thread pools when they are imported. Training raises torch's count itself.
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
@@ -142,7 +143,7 @@ class WorkerPool:
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._idle: list[Worker] = []
         self._busy: set[Worker] = set()
-        self._oom_kills = oom_kills()  # How many of the kernel's kills are accounted for.
+        self._explained_kills = _oom_kills()
 
     def __enter__(self) -> Self:
         return self
@@ -186,8 +187,8 @@ class WorkerPool:
         if event.kind == "died":
             self.dismiss(event.worker)
             # A user and the kernel kill with the same signal, but the kernel counts its kills.
-            if event.value == KILLED and oom_kills() > self._oom_kills:
-                self._oom_kills += 1
+            if event.value == KILLED and _oom_kills() > self._explained_kills:
+                self._explained_kills += 1
                 event = replace(event, kind="out of memory")
         elif was_busy and event.kind != "report":
             self._busy.remove(event.worker)
@@ -221,3 +222,10 @@ class WorkerPool:
                 raise WorkerError(event.fault())
             if on_report:
                 on_report(*event.value)
+
+
+def _oom_kills() -> int:
+    """Count the processes that Linux has killed for lack of memory since it started. Other systems give 0."""
+    lines = _KERNEL_COUNTERS.read_text(encoding="utf-8").splitlines() if _KERNEL_COUNTERS.exists() else []
+    counters = dict(line.split() for line in lines)
+    return int(counters.get("oom_kill", 0))

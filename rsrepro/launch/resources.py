@@ -1,75 +1,67 @@
-"""Find the cores and memory that may be used, and decide how many jobs (training processes) each device runs."""
+"""Find the cores, memory and GPUs that may be used. Each GPU is tried, and one that torch cannot use gets advice."""
 
-import math
+import logging
 import os
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
-from rsrepro.errors import UserError
-from rsrepro.launch.options import LaunchOptions
-from rsrepro.training.job import Resources
+from rsrepro.errors import UserError, summarise_error
+from rsrepro.launch import tasks
+from rsrepro.launch.options import parse_devices
+from rsrepro.launch.pool import Stop, Stopped, WorkerError, WorkerPool
+from rsrepro.launch.tasks import TorchBuild
 
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-_KERNEL_COUNTERS = Path("/proc/vmstat")
 
-PROCESS_BYTES = 600 * 2**20  # Python with torch and Ultralytics imported.
-STATE_COPIES = 6  # Copies of a run's weights: its own, gradients, two moments, the EMA and the best EMA.
+TIMEOUT_SECONDS = 120  # For a card's first kernels, and for nvidia-smi.
+MIN_FREE_BYTES = 10**9
 
-MAX_JOBS_PER_GPU = 3  # One job trains while another validates, which is mostly the host's work.
-CORES_PER_GPU_JOB = 4
-MAX_LANES = 3
-CUDA_CONTEXT_BYTES = 500 * 10**6  # What a process takes of a card outside torch's allocator.
-BATCHES_PER_LOADER = 5  # One that it is making, and two that wait, each also as a pinned copy.
-LOADER_HEADROOM = 4  # Steps are timed on the plain path, and the fast one is up to three times as quick.
+# The cards on which Ultralytics' trainer turns half precision off, because it gives NaN losses there.
+_NO_HALF_PRECISION = re.compile(r"\b(GTX 16[356]0|T(400|550|600|1000|1200|2000)|K40m)\b", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class ModelProfile:
-    """The time and memory that one model takes on one split with one recipe. It serves planning only."""
+class Gpu:
+    """A GPU that has been tried, and works."""
 
-    step_seconds: float  # On the GPU, or on one core.
-    step_bytes: int  # The peak of a training step or a validation batch.
-    weight_bytes: int
-
-
-@dataclass(frozen=True)
-class ResourceEstimate:
-    """What a job was measured to need. Batches are timed only where a GPU trains."""
-
-    models: Mapping[str, ModelProfile] = field(default_factory=dict)  # By `variant_id`.
-    process_bytes: int = PROCESS_BYTES
-    batch_seconds: float = 0.0  # For one loader to make the slowest kind of batch.
-    batch_bytes: int = 0
+    device: str  # "cuda:N".
+    name: str
+    free_bytes: int  # Beside other programs and one process of ours.
 
     @property
-    def step_bytes(self) -> int:
-        """The memory of the largest step, since a cohort's runs take turns in the same memory."""
-        return max((model.step_bytes for model in self.models.values()), default=0)
-
-    @property
-    def loader_bytes(self) -> int:
-        return PROCESS_BYTES + BATCHES_PER_LOADER * self.batch_bytes
+    def has_half_precision(self) -> bool:
+        return not _NO_HALF_PRECISION.search(self.name)
 
 
-def parse_devices(names: Sequence[str]) -> list[str]:
-    """Spell each device as "cpu" or "cuda:N". As in Ultralytics, a number is a GPU, and commas may join several."""
-    devices = []
-    for name in (part.strip().lower() for text in names for part in text.split(",")):
-        if gpu := re.fullmatch(r"cuda|(?:cuda:)?([0-9]+)", name):
-            name = f"cuda:{int(gpu[1] or 0)}"
-        elif name != "cpu":
-            raise UserError(f"--device takes cpu, or a GPU such as cuda:0, not {name!r}.")
-        devices.append(name)
-    if "cpu" in devices and len(set(devices)) > 1:
-        raise UserError(
-            "Give --device either cpu or GPUs. GPUs train in half precision and a CPU cannot, "
-            "so their runs would not belong in one table."
-        )
-    return list(dict.fromkeys(devices))
+class Survey(NamedTuple):
+    """The installed torch, the GPUs that work, and what is wrong with the others."""
+
+    torch: TorchBuild
+    usable: list[Gpu]
+    problems: list[str]  # One message for each card that was left out.
+
+
+class _Card(NamedTuple):
+    """A card as NVIDIA's driver lists it, whether or not torch finds it."""
+
+    name: str
+    capability: float
+    driver: int
+
+
+class _CudaBuild(NamedTuple):
+    tag: str
+    capabilities: tuple[float, float]  # The oldest and newest compute capability that it has kernels for.
+    min_driver: int
+
+
+_BUILDS = (_CudaBuild("cu130", (7.5, 12.9), 580), _CudaBuild("cu126", (5.0, 9.0), 525))
 
 
 def usable_cores() -> int:
@@ -92,73 +84,87 @@ def usable_memory_bytes() -> int:
     return min(limits)
 
 
-def oom_kills() -> int:
-    """Count the processes that Linux has killed for lack of memory since it started. Other systems give 0."""
-    return int(dict(map(str.split, _lines(_KERNEL_COUNTERS))).get("oom_kill", 0))
+def survey_gpus(pool: WorkerPool, asked: Sequence[str] = ()) -> Survey:
+    """Try the GPUs that were asked for, or all of them. Asking for "cpu" tries none.
 
-
-def cpu_jobs(options: LaunchOptions, cores: int, fitting_in_memory: int) -> list[Resources]:
-    """Give each core a job, as far as memory allows. A job has no loader, since the cores have no time to spare."""
-    count = options.jobs or max(min(cores // options.threads, fitting_in_memory), 1)
-    return [replace(_from_options(options), workers=options.workers or 0)] * count
-
-
-def gpu_jobs(
-    options: LaunchOptions,
-    free_bytes: Mapping[str, int],
-    needs: ResourceEstimate,
-    state_bytes: int,
-    cores: int,
-    memory_bytes: int,
-) -> list[Resources]:
-    """Size jobs, lanes and loaders to fit the cards and their host.
-
-    Args:
-        options: What the user chose, which is kept.
-        free_bytes: Each GPU's free memory, by device.
-        needs: What the models and their batches were measured to take.
-        state_bytes: What the runs of the largest cohort hold between steps.
-        cores: The host's usable cores.
-        memory_bytes: The host's usable memory.
-
-    Returns:
-        Each job's resources. Every GPU's first job comes before any GPU's second.
+    Raises:
+        UserError: A GPU that was asked for is absent, or none of them works.
     """
-    # Each lane holds a step's memory, and a model's warm-up takes as much again.
-    full_job_bytes = CUDA_CONTEXT_BYTES + state_bytes + (MAX_LANES + 1) * needs.step_bytes
-    host_job_bytes = needs.process_bytes + (CORES_PER_GPU_JOB - 1) * needs.loader_bytes
-    host_allows = min(cores // CORES_PER_GPU_JOB, memory_bytes // host_job_bytes) // len(free_bytes)
-    jobs = {
-        device: options.jobs or max(min(MAX_JOBS_PER_GPU, host_allows, free // full_job_bytes), 1)
-        for device, free in free_bytes.items()
-    }
-    loaders = _loaders(needs, cores // sum(jobs.values()), memory_bytes // sum(jobs.values()))
-
-    def job_on(device: str) -> Resources:
-        share = max(free_bytes[device] // jobs[device] - CUDA_CONTEXT_BYTES, 1)
-        lanes = (share - state_bytes) // max(needs.step_bytes, 1) - 1
-        return replace(
-            _from_options(options),
-            device=device,
-            workers=loaders if options.workers is None else options.workers,
-            lanes=options.lanes or max(min(lanes, MAX_LANES), 1),
-            gpu_bytes=share,
-        )
-
-    return [job_on(device) for turn in range(max(jobs.values())) for device in jobs if turn < jobs[device]]
-
-
-def _loaders(needs: ResourceEstimate, cores: int, memory_bytes: int) -> int:
-    """Count the loaders that keep the quickest model fed, within one job's cores and memory."""
-    step_seconds = min((model.step_seconds for model in needs.models.values()), default=math.inf)
-    wanted = math.ceil(LOADER_HEADROOM * needs.batch_seconds / step_seconds)
-    return max(min(wanted, cores - 1, (memory_bytes - needs.process_bytes) // needs.loader_bytes), 1)
+    build: TorchBuild = pool.call(tasks.describe_torch, stop=Stop())
+    if "cpu" in asked:
+        return Survey(build, [], [])
+    present = [f"cuda:{index}" for index in range(build.gpu_count)]
+    usable, problems = [], []
+    if not present and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
+        reason = f"is built for CUDA {build.cuda}, and does not find it" if build.cuda else "is built without CUDA"
+        problems = [
+            f"There is an {card.name} here, but PyTorch {build.version} {reason}. {_advice(card, build)}".strip()
+            for card in dict.fromkeys(_driver_cards())
+        ]
+    if absent := [device for device in asked if device not in present]:
+        found = ", ".join(present) or "no GPU"
+        raise UserError(" ".join([f"There is no {absent[0]} here. PyTorch finds {found}.", *problems]))
+    for device in asked or present:
+        try:
+            usable.append(_try_gpu(pool, device))
+        except WorkerError as error:
+            cause = summarise_error(str(error)).rstrip(".")
+            advice = dict.fromkeys(filter(None, (_advice(card, build) for card in _driver_cards())))
+            problems.append(" ".join([f"{device} is left out, because it does not work: {cause}.", *advice]))
+    if asked and not usable:
+        raise UserError("\n".join(problems))
+    if len(usable) > 1:
+        pool.keep(0)  # The worker that tried the cards holds some memory on each.
+    return Survey(build, usable, problems)
 
 
-def _from_options(options: LaunchOptions) -> Resources:
-    return Resources(
-        threads=options.threads, checkpoint_seconds=options.checkpoint_seconds, tensorboard=options.tensorboard
-    )
+def working_device(name: str | None = None) -> str:
+    """Choose the device for inference: the one named, or else the first GPU that works, or else the CPU."""
+    import torch
+
+    asked = parse_devices([name] if name else [])
+    if "cpu" in asked or not (asked or torch.cuda.is_available()):
+        return "cpu"
+    with WorkerPool() as pool:
+        _, usable, problems = survey_gpus(pool, asked)
+    for problem in problems:
+        logging.getLogger(__name__).warning("%s", problem)
+    return usable[0].device if usable else "cpu"
+
+
+def _try_gpu(pool: WorkerPool, device: str) -> Gpu:
+    try:
+        gpu = Gpu(device, *pool.call(tasks.try_gpu, device, stop=Stop(TIMEOUT_SECONDS)))
+    except Stopped:
+        raise WorkerError(f"it gave no answer in {TIMEOUT_SECONDS} s") from None
+    if gpu.free_bytes < MIN_FREE_BYTES:
+        raise WorkerError(f"only {gpu.free_bytes / 1e9:.1f} GB of its memory is free")
+    return gpu
+
+
+def _driver_cards() -> list[_Card]:
+    command = ["nvidia-smi", "--query-gpu=name,compute_cap,driver_version", "--format=csv,noheader"]
+    try:
+        listing = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_SECONDS).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return []
+    rows = re.findall(r"^(?:NVIDIA )?(.+), (\d+\.\d+), (\d+)\.", listing, re.MULTILINE)
+    return [_Card(f"NVIDIA {name}", float(capability), int(driver)) for name, capability, driver in rows]
+
+
+def _advice(card: _Card, build: TorchBuild) -> str:
+    """Say what to install for this card, or return an empty string if the installed torch should suit it."""
+    suitable = [cuda for cuda in _BUILDS if cuda.capabilities[0] <= card.capability <= cuda.capabilities[1]]
+    if not suitable:
+        return f"No build of this PyTorch that we know of has kernels for the {card.name}."
+    runnable = [cuda.tag for cuda in suitable if card.driver >= cuda.min_driver]
+    if not runnable:
+        return f"For the {card.name}, update NVIDIA's driver to {suitable[-1].min_driver} or later."
+    if build.cuda and f"cu{build.cuda.replace('.', '')}" in runnable:
+        return ""
+    tag = runnable[0]
+    packages = f"torch=={build.version.partition('+')[0]}+{tag} torchvision=={build.vision.partition('+')[0]}+{tag}"
+    return f"For the {card.name}, run: pip install {packages} --index-url https://download.pytorch.org/whl/{tag}"
 
 
 def _cgroup_limits(controller: str, name: str) -> list[list[int]]:

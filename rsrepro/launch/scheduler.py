@@ -1,5 +1,6 @@
 """Hand cohorts to jobs, and keep every job busy until each run has ended or a stop is asked for."""
 
+import math
 import signal
 import time
 from collections.abc import Mapping, Sequence
@@ -9,7 +10,7 @@ from rsrepro.errors import UserError, summarise_error
 from rsrepro.launch import tasks
 from rsrepro.launch.options import ActiveCohort, JobProgress, Observer
 from rsrepro.launch.pool import Event, Stop, Worker, WorkerPool
-from rsrepro.launch.workload import EtaEstimator, PendingRun, RunQueue, cost_left
+from rsrepro.launch.workload import PendingRun, cost_left, longest_share
 from rsrepro.runs.folder import FINAL_STATES, LOCK_TIMEOUT_SECONDS, RunFolder
 from rsrepro.runs.results import Progress
 from rsrepro.training.job import Outcome, Resources
@@ -18,6 +19,69 @@ from rsrepro.workspace import Workspace
 SECONDS_BETWEEN_POLLS = 1.0  # Of the runs that another command is training.
 SECONDS_BETWEEN_UPDATES = 0.2
 SECONDS_WORTH_SHARING = 180.0  # A cohort with less than this left is not restarted to give an idle job half of it.
+
+HALF_LIFE_SECONDS = 3600.0
+"""Older timings fade, so that the time left follows a change of dataset or of the machine's load."""
+
+
+class RunQueue:
+    """The runs that wait for a job. They leave in order of seed, so that a stopped command has whole seeds."""
+
+    def __init__(self, runs: Sequence[PendingRun]) -> None:
+        self.waiting = sorted(runs, key=lambda run: run.spec.seed)
+        self._rank = {run: rank for rank, run in enumerate(self.waiting)}
+
+    def take(self, busy_costs: Sequence[float], idle_jobs: int, device_is_empty: bool = True) -> list[PendingRun]:
+        """Choose the next cohort for one of the idle jobs, given what the busy ones have left to do.
+
+        A cohort stays whole, and loads its batches once, unless it exceeds this job's share of all remaining work.
+        """
+        sharing = [run for run in self.waiting if not run.needs_whole_device]
+        if not sharing:
+            cohort = self.waiting[:1] if device_is_empty else []
+        else:
+            waiting_cost = cost_left(sharing)
+            share = min(waiting_cost / idle_jobs, (waiting_cost + sum(busy_costs)) / (idle_jobs + len(busy_costs)))
+            candidates = [run for run in sharing if run.spec.cohort_id == sharing[0].spec.cohort_id]
+            cohort = sorted(_fill(candidates, share), key=self._rank.__getitem__)
+        self.waiting = [run for run in self.waiting if run not in cohort]
+        return cohort
+
+    def put_back(self, run: PendingRun) -> None:
+        self.waiting = sorted([*self.waiting, run], key=self._rank.__getitem__)
+
+    def retry(self, run: PendingRun, cohort_size: int, *, out_of_memory: bool, shared_device: bool) -> bool:
+        """Queue a failed run again, with more room if need be. Return False when no retry is left."""
+        if not out_of_memory and not run.was_retried:
+            run.was_retried = True
+        elif cohort_size > 1:
+            run.largest_cohort = math.ceil(cohort_size / 2)
+        elif out_of_memory and shared_device and not run.needs_whole_device:
+            run.needs_whole_device = True
+        else:
+            return False
+        self.put_back(run)
+        return True
+
+
+class EtaEstimator:
+    """An estimate of the time that is left, from the steps timed so far."""
+
+    def __init__(self) -> None:
+        self.timed_steps = 0
+        self.timed_seconds = 0.0
+        self._cost = self._seconds = 0.0
+
+    def add(self, steps: int, cost: float, seconds: float) -> None:
+        """Record that one job did this much in this time."""
+        kept = 0.5 ** (seconds / HALF_LIFE_SECONDS)
+        self._cost, self._seconds = self._cost * kept + cost, self._seconds * kept + seconds
+        self.timed_steps += steps
+        self.timed_seconds += seconds
+
+    def seconds_for(self, runs: Sequence[PendingRun], jobs: int) -> float | None:
+        """Estimate how long this many jobs need for the runs, or return None if no step has been timed."""
+        return longest_share(runs, jobs) * self._seconds / self._cost if self._cost else None
 
 
 @dataclass(eq=False)
@@ -254,3 +318,14 @@ def _active_cohort(job: _Job) -> ActiveCohort:
     return ActiveCohort(
         job.resources.device, tuple(run.spec for run in runs), share_done, tuple(run.map50 for run in runs)
     )
+
+
+def _fill(candidates: Sequence[PendingRun], share: float) -> list[PendingRun]:
+    """Choose a cohort: add each run that brings the total cost nearer to the share, costliest first."""
+    costliest, *others = sorted(candidates, key=lambda run: -run.cost_left)
+    cohort = [costliest]
+    for run in others:
+        has_room = all(len(cohort) < other.largest_cohort for other in (*cohort, run))
+        if has_room and cost_left(cohort) + run.cost_left / 2 < share:
+            cohort.append(run)
+    return cohort

@@ -11,9 +11,8 @@ from typing import NamedTuple
 
 import psutil
 
-from rsrepro.launch.resources import ResourceEstimate
 from rsrepro.launch.worker import Channel, release_freed_memory
-from rsrepro.launch.workload import variant_id
+from rsrepro.launch.workload import ResourceEstimate, variant_id
 from rsrepro.runs.folder import FINAL_STATES, RunFolder
 from rsrepro.runs.results import Progress
 from rsrepro.splits.info import SplitInfo

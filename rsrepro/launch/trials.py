@@ -11,7 +11,7 @@ import torchvision
 from torch import Tensor
 from torch.nn.functional import pad
 
-from rsrepro.launch.resources import ModelProfile
+from rsrepro.launch.workload import ModelProfile
 from rsrepro.models.build import build_detector
 from rsrepro.models.detector import Detector, Targets, place
 from rsrepro.models.user_code import checked

@@ -1,13 +1,12 @@
-"""Estimate each unfinished run's cost, and group the runs into cohorts. Results do not depend on the grouping."""
+"""Estimate each unfinished run's cost, and decide how many jobs (training processes) each device runs."""
 
 import math
 import statistics
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from rsrepro.launch.options import LaunchOptions
-from rsrepro.launch.resources import STATE_COPIES, ResourceEstimate, cpu_jobs, gpu_jobs
 from rsrepro.records import digest
 from rsrepro.runs.requests import RunStatus
 from rsrepro.runs.results import Progress
@@ -17,12 +16,47 @@ from rsrepro.studies.request import Request, RunSpec
 from rsrepro.training.job import Resources
 from rsrepro.training.schedule import Schedule
 
-HALF_LIFE_SECONDS = 3600.0
-"""Older timings fade, so that the time left follows a change of dataset or of the machine's load."""
+PROCESS_BYTES = 600 * 2**20  # Python with torch and Ultralytics imported.
+STATE_COPIES = 6  # Copies of a run's weights: its own, gradients, two moments, the EMA and the best EMA.
+
+MAX_JOBS_PER_GPU = 3  # One job trains while another validates, which is mostly the host's work.
+CORES_PER_GPU_JOB = 4
+MAX_LANES = 3
+CUDA_CONTEXT_BYTES = 500 * 10**6  # What a process takes of a card outside torch's allocator.
+BATCHES_PER_LOADER = 5  # One that it is making, and two that wait, each also as a pinned copy.
+LOADER_HEADROOM = 4  # Steps are timed on the plain path, and the fast one is up to three times as quick.
 
 DAY_SECONDS = 24 * 3600
 QUICK_TRIAL = "--seeds 2 --set epochs=2 --set imgsz=160 --set close_mosaic=1"
 QUICK_TRIAL_IMAGES = 500
+
+
+@dataclass(frozen=True)
+class ModelProfile:
+    """The time and memory that one model takes on one split with one recipe. It serves planning only."""
+
+    step_seconds: float  # On the GPU, or on one core.
+    step_bytes: int  # The peak of a training step or a validation batch.
+    weight_bytes: int
+
+
+@dataclass(frozen=True)
+class ResourceEstimate:
+    """What a job was measured to need. Batches are timed only where a GPU trains."""
+
+    models: Mapping[str, ModelProfile] = field(default_factory=dict)  # By `variant_id`.
+    process_bytes: int = PROCESS_BYTES
+    batch_seconds: float = 0.0  # For one loader to make the slowest kind of batch.
+    batch_bytes: int = 0
+
+    @property
+    def step_bytes(self) -> int:
+        """The memory of the largest step, since a cohort's runs take turns in the same memory."""
+        return max((model.step_bytes for model in self.models.values()), default=0)
+
+    @property
+    def loader_bytes(self) -> int:
+        return PROCESS_BYTES + BATCHES_PER_LOADER * self.batch_bytes
 
 
 @dataclass(eq=False)
@@ -58,66 +92,6 @@ class Workload:
     advice: list[str]
 
 
-class RunQueue:
-    """The runs that wait for a job. They leave in order of seed, so that a stopped command has whole seeds."""
-
-    def __init__(self, runs: Sequence[PendingRun]) -> None:
-        self.waiting = sorted(runs, key=lambda run: run.spec.seed)
-        self._rank = {run: rank for rank, run in enumerate(self.waiting)}
-
-    def take(self, busy_costs: Sequence[float], idle_jobs: int, device_is_empty: bool = True) -> list[PendingRun]:
-        """Choose the next cohort for one of the idle jobs, given what the busy ones have left to do.
-
-        A cohort stays whole, and loads its batches once, unless it exceeds this job's share of all remaining work.
-        """
-        sharing = [run for run in self.waiting if not run.needs_whole_device]
-        if not sharing:
-            cohort = self.waiting[:1] if device_is_empty else []
-        else:
-            waiting_cost = cost_left(sharing)
-            share = min(waiting_cost / idle_jobs, (waiting_cost + sum(busy_costs)) / (idle_jobs + len(busy_costs)))
-            candidates = [run for run in sharing if run.spec.cohort_id == sharing[0].spec.cohort_id]
-            cohort = sorted(_fill(candidates, share), key=self._rank.__getitem__)
-        self.waiting = [run for run in self.waiting if run not in cohort]
-        return cohort
-
-    def put_back(self, run: PendingRun) -> None:
-        self.waiting = sorted([*self.waiting, run], key=self._rank.__getitem__)
-
-    def retry(self, run: PendingRun, cohort_size: int, *, out_of_memory: bool, shared_device: bool) -> bool:
-        """Queue a failed run again, with more room if need be. Return False when no retry is left."""
-        if not out_of_memory and not run.was_retried:
-            run.was_retried = True
-        elif cohort_size > 1:
-            run.largest_cohort = math.ceil(cohort_size / 2)
-        elif out_of_memory and shared_device and not run.needs_whole_device:
-            run.needs_whole_device = True
-        else:
-            return False
-        self.put_back(run)
-        return True
-
-
-class EtaEstimator:
-    """An estimate of the time that is left, from the steps timed so far."""
-
-    def __init__(self) -> None:
-        self.timed_steps = 0
-        self.timed_seconds = 0.0
-        self._cost = self._seconds = 0.0
-
-    def add(self, steps: int, cost: float, seconds: float) -> None:
-        """Record that one job did this much in this time."""
-        kept = 0.5 ** (seconds / HALF_LIFE_SECONDS)
-        self._cost, self._seconds = self._cost * kept + cost, self._seconds * kept + seconds
-        self.timed_steps += steps
-        self.timed_seconds += seconds
-
-    def seconds_for(self, runs: Sequence[PendingRun], jobs: int) -> float | None:
-        """Estimate how long this many jobs need for the runs, or return None if no step has been timed."""
-        return longest_share(runs, jobs) * self._seconds / self._cost if self._cost else None
-
-
 def plan_workload(
     request: Request,
     unfinished: Sequence[RunStatus],
@@ -138,23 +112,20 @@ def plan_workload(
         state_bytes[run.spec.cohort_id] += STATE_COPIES * model.weight_bytes if model else 0
     states = sorted(state_bytes.values())
     if gpu_bytes:
-        return Workload(runs, gpu_jobs(options, gpu_bytes, needs, states[-1], cores, memory_bytes), needs, states, [])
+        jobs = gpu_jobs(options, gpu_bytes, needs, states[-1], cores, memory_bytes)
+        return Workload(runs, jobs, needs, states, advice=[])
 
     # Resuming holds one run's checkpoint beside its state.
     checkpoint_bytes = STATE_COPIES * max((model.weight_bytes for model in needs.models.values()), default=0)
-    process_bytes = needs.process_bytes + states[-1] + max(needs.step_bytes, checkpoint_bytes)
-    jobs = cpu_jobs(options, cores, fitting_in_memory=memory_bytes // process_bytes)
+    job_bytes = needs.process_bytes + states[-1] + max(needs.step_bytes, checkpoint_bytes)
+    jobs = cpu_jobs(options, cores, fitting_in_memory=memory_bytes // job_bytes)
     advice = []
-    if needs.models and (days := longest_share(runs, len(jobs)) / options.threads / DAY_SECONDS) >= 1:
-        fraction = round(QUICK_TRIAL_IMAGES / max(split.train_images for split in request.splits.values()), 2)
-        trial = QUICK_TRIAL + (f" --set fraction={max(fraction, 0.01)}" if fraction < 0.5 else "")
-        advice.append(
-            f"On this CPU the job will take roughly {days:,.{int(days < 10)}f} days. It needs a GPU. "
-            f"For a quick trial, press Ctrl-C and add: {trial}"
-        )
+    days = longest_share(runs, len(jobs)) / options.threads / DAY_SECONDS
+    if needs.models and days >= 1:
+        advice.append(_quick_trial_advice(request, days))
     if not options.jobs and len(jobs) < min(cores // options.threads, len(runs)):
         advice.append(
-            f"A process needs about {process_bytes / 1e9:.1f} GB, so memory allows {len(jobs)} of them. "
+            f"A process needs about {job_bytes / 1e9:.1f} GB, so memory allows {len(jobs)} of them. "
             f"--threads {cores // len(jobs)} would use all {cores} cores."
         )
     return Workload(runs, jobs, needs, states, advice)
@@ -179,12 +150,77 @@ def longest_share(runs: Sequence[PendingRun], jobs: int) -> float:
     return max([cost_left(runs) / jobs, *(run.cost_left for run in runs)])
 
 
-def _fill(candidates: Sequence[PendingRun], share: float) -> list[PendingRun]:
-    """Choose a cohort: add each run that brings the total cost nearer to the share, costliest first."""
-    costliest, *others = sorted(candidates, key=lambda run: -run.cost_left)
-    cohort = [costliest]
-    for run in others:
-        has_room = all(len(cohort) < other.largest_cohort for other in (*cohort, run))
-        if has_room and cost_left(cohort) + run.cost_left / 2 < share:
-            cohort.append(run)
-    return cohort
+def cpu_jobs(options: LaunchOptions, cores: int, fitting_in_memory: int) -> list[Resources]:
+    """Give each core a job, as far as memory allows. A job has no loader, since the cores have no time to spare."""
+    count = options.jobs or max(min(cores // options.threads, fitting_in_memory), 1)
+    return [replace(_from_options(options), workers=options.workers or 0)] * count
+
+
+def gpu_jobs(
+    options: LaunchOptions,
+    free_bytes: Mapping[str, int],
+    needs: ResourceEstimate,
+    state_bytes: int,
+    cores: int,
+    memory_bytes: int,
+) -> list[Resources]:
+    """Size jobs, lanes and loaders to fit the cards and their host.
+
+    Args:
+        options: What the user chose, which is kept.
+        free_bytes: Each GPU's free memory, by device.
+        needs: What the models and their batches were measured to take.
+        state_bytes: What the runs of the largest cohort hold between steps.
+        cores: The host's usable cores.
+        memory_bytes: The host's usable memory.
+
+    Returns:
+        Each job's resources. Every GPU's first job comes before any GPU's second.
+    """
+    # Each lane holds a step's memory, and a model's warm-up takes as much again.
+    full_job_bytes = CUDA_CONTEXT_BYTES + state_bytes + (MAX_LANES + 1) * needs.step_bytes
+    host_job_bytes = needs.process_bytes + (CORES_PER_GPU_JOB - 1) * needs.loader_bytes
+    host_allows = min(cores // CORES_PER_GPU_JOB, memory_bytes // host_job_bytes) // len(free_bytes)
+    jobs = {
+        device: options.jobs or max(min(MAX_JOBS_PER_GPU, host_allows, free // full_job_bytes), 1)
+        for device, free in free_bytes.items()
+    }
+    job_count = sum(jobs.values())
+    loaders = _loaders(needs, cores // job_count, memory_bytes // job_count)
+
+    def job_on(device: str) -> Resources:
+        share = max(free_bytes[device] // jobs[device] - CUDA_CONTEXT_BYTES, 1)
+        lanes = (share - state_bytes) // max(needs.step_bytes, 1) - 1
+        return replace(
+            _from_options(options),
+            device=device,
+            workers=loaders if options.workers is None else options.workers,
+            lanes=options.lanes or max(min(lanes, MAX_LANES), 1),
+            gpu_bytes=share,
+        )
+
+    return [job_on(device) for turn in range(max(jobs.values())) for device in jobs if turn < jobs[device]]
+
+
+def _loaders(needs: ResourceEstimate, cores: int, memory_bytes: int) -> int:
+    """Count the loaders that keep the quickest model fed, within one job's cores and memory."""
+    step_seconds = min((model.step_seconds for model in needs.models.values()), default=math.inf)
+    wanted = math.ceil(LOADER_HEADROOM * needs.batch_seconds / step_seconds)
+    return max(min(wanted, cores - 1, (memory_bytes - needs.process_bytes) // needs.loader_bytes), 1)
+
+
+def _from_options(options: LaunchOptions) -> Resources:
+    return Resources(
+        threads=options.threads, checkpoint_seconds=options.checkpoint_seconds, tensorboard=options.tensorboard
+    )
+
+
+def _quick_trial_advice(request: Request, days: float) -> str:
+    most_images = max(split.train_images for split in request.splits.values())
+    fraction = max(round(QUICK_TRIAL_IMAGES / most_images, 2), 0.01)
+    trial = f"{QUICK_TRIAL} --set fraction={fraction}" if fraction < 0.5 else QUICK_TRIAL
+    rounded = f"{days:.1f}" if days < 10 else f"{days:,.0f}"
+    return (
+        f"On this CPU the job will take roughly {rounded} days. It needs a GPU. "
+        f"For a quick trial, press Ctrl-C and add: {trial}"
+    )

@@ -8,10 +8,10 @@ import torch
 
 from rsrepro.errors import UserError
 from rsrepro.launch import resources, tasks
-from rsrepro.launch.gpus import Gpu, working_device
 from rsrepro.launch.launcher import Launcher
 from rsrepro.launch.options import LaunchOptions, Observer
 from rsrepro.launch.pool import Stop, Stopped, WorkerError, WorkerPool
+from rsrepro.launch.resources import Gpu, working_device
 from rsrepro.launch.trials import check_device
 from rsrepro.runs.requests import statuses
 from tests.reports.fabricate import ask, make_workspace
@@ -54,8 +54,9 @@ def test_a_bad_card_is_dropped_with_one_message(machine, bad, cause):
     assert note.startswith("cuda:1 is left out") and cause in note and "pip" not in note
 
 
-def test_inference_takes_the_first_card_that_works(machine):
+def test_inference_takes_the_first_card_that_works(machine, monkeypatch):
     machine(NO_KERNEL, T4)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     assert (working_device(), working_device("cpu")) == ("cuda:1", "cpu")
     for name, message in [("0", "no kernel image"), ("2", "no cuda:2")]:
         with pytest.raises(UserError, match=message):
@@ -95,7 +96,7 @@ def test_half_precision_is_off_on_the_cards_where_ultralytics_turns_it_off(machi
     assert [name for name in off + on if Gpu("cuda:0", name, 0).has_half_precision] == on
 
     launcher, notes = machine(T4, (off[0], 6 * 10**9))
-    assert (launcher.cuda, launcher.amp, len(notes)) == (True, False, 1)
+    assert (launcher.devices, launcher.amp, len(notes)) == (["cuda:0", "cuda:1"], False, 1)
     workspace = make_workspace(tmp_path / "work")
     submitted = ask(workspace, "ffr", ablation=True)  # As a Slurm node gets it, planned without seeing the card.
     with pytest.raises(UserError, match=r"GTX 1660 SUPER cannot train. Add --set amp=false"):
@@ -113,7 +114,7 @@ def test_the_trial_of_a_device_notices_wrong_arithmetic(monkeypatch):
 def test_only_a_kill_that_the_kernel_counted_is_called_out_of_memory(tmp_path, monkeypatch):
     counters = tmp_path / "vmstat"
     counters.write_text("nr_free_pages 9\noom_kill 7\n")
-    monkeypatch.setattr(resources, "_KERNEL_COUNTERS", counters)
+    monkeypatch.setattr("rsrepro.launch.pool._KERNEL_COUNTERS", counters)
     with WorkerPool() as pool:
         counters.write_text("nr_free_pages 9\noom_kill 8\n")
         for cause in ("ran out of memory", "killed from outside"):

@@ -9,10 +9,9 @@ from rsrepro.catalog.spec import ModelSpec
 from rsrepro.errors import UserError
 from rsrepro.launch.options import LaunchOptions, Observer
 from rsrepro.launch.pool import Event, Stop
-from rsrepro.launch.resources import ModelProfile, ResourceEstimate, cpu_jobs, gpu_jobs, parse_devices
 from rsrepro.launch.scheduler import Scheduler
 from rsrepro.launch.tasks import BrokenGpu
-from rsrepro.launch.workload import PendingRun
+from rsrepro.launch.workload import ModelProfile, PendingRun, ResourceEstimate, cpu_jobs, gpu_jobs
 from rsrepro.runs.folder import RunFolder
 from rsrepro.runs.results import Progress
 from rsrepro.studies.recipe import Recipe
@@ -249,7 +248,7 @@ def test_a_cpu_gets_a_process_per_core_as_far_as_memory_goes():
 
 
 def test_devices():
-    assert parse_devices(["0,1", "CUDA:1", "cuda"]) == ["cuda:0", "cuda:1"]
+    assert LaunchOptions(["0,1", "CUDA:1", "cuda"]).devices == ("cuda:0", "cuda:1")
     for names, message in [(["mps"], "not 'mps'"), (["cpu", "0"], "either cpu or GPUs")]:
         with pytest.raises(UserError, match=message):
-            parse_devices(names)
+            LaunchOptions(names)

@@ -6,8 +6,7 @@ import pytest
 from benchmarks.kills import job_command
 from rsrepro.launch import tasks
 from rsrepro.launch.options import LaunchOptions
-from rsrepro.launch.resources import ModelProfile, ResourceEstimate
-from rsrepro.launch.workload import plan_workload, variant_id
+from rsrepro.launch.workload import ModelProfile, ResourceEstimate, plan_workload, variant_id
 from rsrepro.runs.requests import statuses
 from rsrepro.training.job import Resources
 from tests.cli.invoking import rsrepro
