@@ -299,15 +299,9 @@ def export_split(
     on_progress: OnProgress = silent,
 ) -> Path:
     """Write a split with its images for other tools, by default under exports/. Return the path to give them."""
-    from rsrepro.splits.export import export_coco, export_yolo
-    from rsrepro.splits.info import check_name, find_split
-    from rsrepro.splits.store import load_split
+    from rsrepro.splits.export import export_split
 
-    opened = _open(workspace)
-    info, write = find_split(opened, name), {"yolo": export_yolo, "coco": export_coco}[layout]
-    check_name(info.name)
-    folder = opened.exports / f"{info.name}-{layout}" if output is None else Path(output).expanduser()
-    return write(opened, load_split(opened, info.id), folder, on_progress)
+    return export_split(_open(workspace), name, layout, _path(output), on_progress)
 
 
 def trust(run: str, *, workspace: AnyPath | None = None) -> Path | None:
@@ -513,6 +507,10 @@ def _device(name: str | None) -> torch.device:
     from rsrepro.launch.resources import working_device
 
     return torch.device(working_device(name))
+
+
+def _path(given: AnyPath | None) -> Path | None:
+    return None if given is None else Path(given).expanduser()
 
 
 def _listed(given: Any) -> list[Any]:

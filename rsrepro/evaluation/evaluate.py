@@ -16,10 +16,9 @@ from rsrepro.metrics.scoring import score, score_whole_scenes
 from rsrepro.runs.analysis import stored_detections
 from rsrepro.runs.find import describe_run
 from rsrepro.runs.folder import RunFolder
-from rsrepro.splits import subset as fractions
-from rsrepro.splits.ground import shared_ground
 from rsrepro.splits.info import SplitInfo, split_info
-from rsrepro.splits.split import Split
+from rsrepro.splits.overlap import shared_ground
+from rsrepro.splits.split import Split, take_fraction
 from rsrepro.splits.store import load_split, verify_content
 from rsrepro.studies.request import RunSpec
 from rsrepro.utils import MAX_DETECTIONS, OnProgress, silent
@@ -176,7 +175,7 @@ def _leak_notes(
             "Images of the run's own split are gone or have changed, so only bytes and names were compared. "
             "Overlapping and edited copies of training images may be among these images, uncounted."
         )
-    validated = {sample.sha256 for sample in fractions.subset(trained, fraction).val}
+    validated = {sample.sha256 for sample in take_fraction(trained, fraction).val}
     if protocol == "paper" and (choosing := sum(sample.sha256 in validated for sample in samples)):
         yield f"{choosing:,} of these {len(samples):,} images chose the checkpoint, as `paper` has it."
 

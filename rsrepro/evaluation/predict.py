@@ -16,7 +16,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from rsrepro.datasets.files import IMAGE_SUFFIXES, Tree
-from rsrepro.datasets.images import BadImage, inspect_image, pixels_for, read_image
+from rsrepro.datasets.images import BadImage, inspect_images, pixels_for_prediction, read_image
 from rsrepro.datasets.pixels import Pixels
 from rsrepro.errors import UserError
 from rsrepro.evaluation.formats import Outputs, coco_annotations, task1_files, task1_names
@@ -151,17 +151,20 @@ def predict_files(
     annotated = {name: output / f"{name}{BOXES_ENDING}" for name in images}
     dota = [output / DOTA_FOLDER / name for name in task1_names(classes) if predictor.detector.oriented]
     outputs.check([output / COCO_FILE, *dota, *annotated.values()])
-    pixels = pixels_for(list(images.values()), predictor.pixels)
+    # A decoder would fill the rest of a truncated file with grey, so every file is inspected first.
+    bands = predictor.pixels.bands if predictor.pixels else None
+    sound, unreadable = inspect_images(list(images.values()), bands, on_progress)
+    pixels = pixels_for_prediction(sound.values(), predictor.pixels)
+    images = {name: path for name, path in images.items() if path in sound}
 
     sizes_wh: dict[str, tuple[int, int]] = {}
-    confident, everything, unreadable, tiled_images = [], [], [], 0
+    confident, everything, tiled_images = [], [], 0
     for done, (name, path) in enumerate(images.items()):
         on_progress("Images", done, len(images))
         try:
-            inspect_image(path, pixels.bands)  # A decoder would fill a truncated file's rest with grey.
             image = read_image(path, pixels)
         except BadImage as error:
-            unreadable.append(str(error))
+            unreadable.append(error)
             continue
         sizes_wh[name] = image.shape[1], image.shape[0]
         windows, found = predictor.detect(image, on_progress)
@@ -172,8 +175,9 @@ def predict_files(
         annotate(image, confident[-1], classes)
         outputs.write(annotated[name], _jpeg(image))
     on_progress("Images", len(images), len(images))
+    problems = tuple(map(str, unreadable))
     if not sizes_wh:
-        raise UserError("\n".join(["No image could be read.", *unreadable]))
+        raise UserError("\n".join(["No image could be read.", *problems]))
 
     detections = Detections.from_rows(confident)
     outputs.write(output / COCO_FILE, _coco_file(detections, sizes_wh, classes, run))
@@ -182,7 +186,7 @@ def predict_files(
         for path, content in zip(dota, task1_files(merged, list(sizes_wh), len(classes)), strict=True):
             outputs.write(path, content)
     written = tuple(annotated[name] for name in sizes_wh)
-    return Predictions(run, output / COCO_FILE, written, len(detections), tiled_images, tuple(unreadable), tuple(dota))
+    return Predictions(run, output / COCO_FILE, written, len(detections), tiled_images, problems, tuple(dota))
 
 
 def tile_windows(width: int, height: int, tile_px: int) -> NDArray[np.int64]:

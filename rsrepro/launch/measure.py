@@ -26,9 +26,8 @@ from rsrepro.runs.folder import RunFolder
 from rsrepro.runs.results import Cost
 from rsrepro.runs.scenes import SceneFolder, Scenes, load_heatmaps, save_heatmaps
 from rsrepro.splits.info import split_command
-from rsrepro.splits.split import Split
+from rsrepro.splits.split import Split, take_fraction
 from rsrepro.splits.store import load_split
-from rsrepro.splits.subset import subset
 from rsrepro.studies.request import Request, RunSpec
 from rsrepro.studies.study import figures_on
 from rsrepro.training.checkpoint import load_trained
@@ -157,7 +156,7 @@ class _Images:
 
     @cached_property
     def _split(self) -> Split:
-        return subset(load_split(self._workspace, self._spec.split_id), self._spec.recipe.fraction)
+        return take_fraction(load_split(self._workspace, self._spec.split_id), self._spec.recipe.fraction)
 
     @cached_property
     def _scenes(self) -> Scenes:

@@ -17,8 +17,8 @@ from rsrepro.models.detector import Detector, Targets, place
 from rsrepro.models.user_code import checked
 from rsrepro.models.weights import load_pretrained
 from rsrepro.splits.info import SplitInfo
+from rsrepro.splits.split import take_fraction
 from rsrepro.splits.store import load_split
-from rsrepro.splits.subset import subset
 from rsrepro.studies.request import RunSpec
 from rsrepro.training.batches import Batches
 from rsrepro.workspace import Workspace
@@ -79,7 +79,7 @@ def profile_model(spec: RunSpec, split: SplitInfo, device: torch.device) -> Mode
 
 def profile_loader(workspace: Workspace, spec: RunSpec, threads: int) -> tuple[float, int]:
     """Return the seconds that one loader takes for a real batch, and the batch's bytes."""
-    split = subset(load_split(workspace, spec.split_id), spec.recipe.fraction)
+    split = take_fraction(load_split(workspace, spec.split_id), spec.recipe.fraction)
     batches = Batches(split, spec.recipe, spec.seed, workspace.cache, threads)
     index = next(batches.indices())
     batches[index]  # The first time also reads from the disk.

@@ -17,8 +17,7 @@ from rsrepro.metrics.scores import ScoredSubset, Scores, ScoringProtocol
 from rsrepro.metrics.scoring import RULES, accuracy, compare, score_whole_scenes, summarise
 from rsrepro.runs.folder import RunFolder
 from rsrepro.runs.results import Analysis
-from rsrepro.splits import subset as fractions
-from rsrepro.splits.split import Split
+from rsrepro.splits.split import Split, take_fraction
 from rsrepro.splits.store import load_split
 from rsrepro.studies.request import RunSpec
 from rsrepro.workspace import Workspace
@@ -94,7 +93,7 @@ class Analyses:
         key = spec.split_id, spec.recipe.fraction
         if key not in self._splits:
             try:
-                self._splits[key] = fractions.subset(load_split(self._workspace, spec.split_id), spec.recipe.fraction)
+                self._splits[key] = take_fraction(load_split(self._workspace, spec.split_id), spec.recipe.fraction)
             except UserError:  # As in a results-only workspace.
                 self._splits[key] = None
         return self._splits[key]

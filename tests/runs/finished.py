@@ -9,7 +9,7 @@ from rsrepro.runs.analysis import store_scores
 from rsrepro.runs.folder import RunFolder
 from rsrepro.runs.results import Result
 from rsrepro.splits.make import make_split
-from rsrepro.splits.subset import subset
+from rsrepro.splits.split import take_fraction
 from rsrepro.studies.recipe import Recipe
 from rsrepro.studies.request import RunSpec
 from tests.datasets.layouts import make_scenes, write_yolo
@@ -35,7 +35,7 @@ def imperfect(samples, seed=0):
 
 def finished_run(workspace, split, **recipe):
     spec = RunSpec(split_id=split.info.id, model=resolve_model("yolov8n"), recipe=Recipe(**recipe), seed=96)
-    folder, split = RunFolder.of(workspace, spec.id), subset(split, spec.recipe.fraction)
+    folder, split = RunFolder.of(workspace, spec.id), take_fraction(split, spec.recipe.fraction)
     folder.begin(spec)
     detections = {
         protocol: {name: imperfect(samples, seed) for name, samples in split.subsets.items() if name != "train"}
