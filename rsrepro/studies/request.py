@@ -29,6 +29,11 @@ class RunSpec(Record):
         return digest([self.split_id, [getattr(self.recipe, key) for key in LOADER_KEYS], self.seed, self.version])
 
     @cached_property
+    def variant_id(self) -> str:
+        """Return an id that is equal for runs that differ only in their seed."""
+        return digest([self.split_id, self.recipe.identity(), self.version, self.model.network_identity()])
+
+    @cached_property
     def id(self) -> str:
         setting = digest([self.split_id, self.recipe.identity(), self.seed, self.version])
         return digest([setting, self.model.network_identity()])
