@@ -4,8 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
 from typing import NamedTuple
 
-from rsrepro.errors import UserError
-from rsrepro.studies.errors import unknown, within
+from rsrepro.errors import UserError, unknown, within
 from rsrepro.studies.recipe import Recipe, changed
 from rsrepro.studies.registry import ModelRegistry
 from rsrepro.studies.study import ACCURACY_METRICS, RUN_FACTS, USUAL_COLUMNS, Printed, Row, Table, TableKind

@@ -8,8 +8,8 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from rsrepro.catalog.spec import Control
-from rsrepro.errors import UserError
-from rsrepro.studies.errors import explain, unknown, within
+from rsrepro.errors import UserError, unknown, within
+from rsrepro.records import list_mistakes
 from rsrepro.studies.layouts import (
     control_layouts,
     designed_layouts,
@@ -58,7 +58,7 @@ def read_study(name: str, content: object, folder: Path, workspace: Workspace | 
     try:
         return _study(name, StudyFile.model_validate(content), folder, workspace)
     except ValidationError as error:
-        raise UserError(explain(error)) from None
+        raise UserError(list_mistakes(error)) from None
 
 
 def _study(name: str, file: StudyFile, folder: Path, workspace: Workspace | None) -> Study:

@@ -6,9 +6,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
 
-from rsrepro.errors import UserError
-from rsrepro.records import Record
-from rsrepro.studies.errors import explain, unknown
+from rsrepro.errors import UserError, unknown
+from rsrepro.records import Record, list_mistakes
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -121,7 +120,7 @@ def changed(recipe: Recipe, settings: Mapping[str, Value]) -> Recipe:
     try:
         return Recipe.model_validate(recipe.model_dump() | {key: _plain(value) for key, value in settings.items()})
     except ValidationError as error:
-        raise UserError(f"Bad recipe value for {explain(error)}") from None
+        raise UserError(f"Bad recipe value for {list_mistakes(error)}") from None
 
 
 def differences(recipe: Recipe, original: Recipe) -> dict[str, Value]:

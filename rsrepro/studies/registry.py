@@ -22,9 +22,8 @@ from rsrepro.catalog.spec import (
 )
 from rsrepro.catalog.user_code import default_of, find_class
 from rsrepro.catalog.yaml_config import stock_layers
-from rsrepro.errors import UserError
+from rsrepro.errors import UserError, within
 from rsrepro.files import file_sha256
-from rsrepro.studies.errors import within
 from rsrepro.studies.recipe import Recipe, Value, changed
 from rsrepro.studies.study import Row
 from rsrepro.studies.study_file import ModuleEntry, StudyFile

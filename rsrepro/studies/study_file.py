@@ -20,10 +20,9 @@ from pydantic import (
 )
 
 from rsrepro.catalog.entry import SITES, Edit, Site, Slot
-from rsrepro.errors import UserError
+from rsrepro.errors import UserError, unknown
 from rsrepro.metrics.scores import ScoringProtocol
 from rsrepro.records import Record
-from rsrepro.studies.errors import unknown
 from rsrepro.studies.study import USUAL_COLUMNS, Figure, Metric, Origin, Setting, TableKind
 
 _WORDS = dict.fromkeys(("true", "yes"), True) | dict.fromkeys(("false", "no"), False) | dict.fromkeys(("null", "~", ""))
