@@ -24,6 +24,7 @@ def nms(boxes: Tensor, scores: Tensor, max_det: int = MAX_DETECTIONS) -> list[Te
     Args:
         boxes: (batch, n, 4) as x1, y1, x2, y2, or (batch, n, 5) as cx, cy, w, h and angle.
         scores: (batch, n, classes) probabilities.
+        max_det: The most detections to keep for one image.
 
     Returns:
         Each image's rows of box, confidence and class, most confident first.
@@ -46,8 +47,9 @@ def nms_image(boxes_xyxy: Tensor, scores: Tensor, max_det: int) -> Tensor:
 
 
 def _nms_rotated(boxes: Tensor, scores: Tensor, max_det: int, count: int) -> list[Tensor]:
-    """Try each image's `count` best candidates. The rest cannot matter once enough of those survive."""
-    (batch, anchors, classes), flat = scores.shape, scores.flatten(1)
+    """Run rotated NMS on each image's `count` best candidates, and again with more where too few survive."""
+    batch, anchors, classes = scores.shape
+    flat = scores.flatten(1)
     available = (flat > MIN_CONFIDENCE).sum(1).clamp(max=MAX_CANDIDATES).tolist()
     confidences, pairs = flat.topk(min(count, max(available)))
     image, rank = (confidences > MIN_CONFIDENCE).nonzero(as_tuple=True)
@@ -57,8 +59,9 @@ def _nms_rotated(boxes: Tensor, scores: Tensor, max_det: int, count: int) -> lis
     chosen[:, :2] += rows[:, 6:] * CLASS_OFFSET_PX
     kept = _unsuppressed(chosen, image)
     found = [each[:max_det] for each in rows[kept].split(image[kept].bincount(minlength=batch).tolist())]
-    for index in (index for index in range(batch) if len(found[index]) < max_det and available[index] > count):
-        (found[index],) = _nms_rotated(boxes[index, None], scores[index, None], max_det, 3 * count)
+    for index in range(batch):
+        if len(found[index]) < max_det and available[index] > count:
+            (found[index],) = _nms_rotated(boxes[index, None], scores[index, None], max_det, 3 * count)
     return found
 
 
@@ -82,6 +85,7 @@ def _unsuppressed(boxes_xywhr: Tensor, image: Tensor) -> Tensor:
         compare(left[:-1].minimum(left[1:]), left[:-1].maximum(left[1:]))
         left = kept.nonzero()[:, 0]
 
+    # For each box that is left, find the boxes within reach along x, and then keep those that are near along y.
     positions = image.double() * 2.0**32 + x.double().clamp(-(2.0**30), 2.0**30)  # The images lie side by side.
     in_order, order = positions.sort()
     reach = (NEAR * (1 + MOST_VARIANCE_RATIO) * _at(x_variance, left)).sqrt().nan_to_num().clamp(max=2.0**30)
@@ -101,7 +105,7 @@ def _at(values: Tensor, index: Tensor) -> Tensor:
 
 
 def _nms_numpy(boxes_xyxy: NDArray, scores: NDArray, max_det: int) -> NDArray:
-    """Do as `nms_image`, several times faster on a CPU."""
+    """Compute what `nms_image` does, several times faster on a CPU."""
     classes, scores = scores.shape[1], scores.ravel()
     pairs = np.flatnonzero(scores > MIN_CONFIDENCE)
     available, count = min(len(pairs), MAX_CANDIDATES), max_det * 3 // 2

@@ -26,7 +26,7 @@ def stock_loss(
 
     Args:
         outputs: One branch's box logits, class logits and, if oriented, angles, each (batch, channels, anchors).
-        map_sizes: Of the head's levels, finest first.
+        map_sizes: The height and width of each of the head's levels, finest first.
     """
     oriented, recipe = len(outputs) == 3, criterion.recipe
     gains = SimpleNamespace(box=recipe.box, cls=recipe.cls, dfl=recipe.dfl, angle=cfg.DEFAULT_CFG_DICT["angle"])
@@ -52,15 +52,17 @@ def stock_loss(
 
 
 class _OwnBoxLoss(stock.BboxLoss):
+    """Ultralytics' box and DFL terms, with a user's loss in the place of CIoU."""
+
     def __init__(self, bins: int, criterion: Criterion) -> None:
         super().__init__(bins)
         self._criterion = criterion
 
     def forward(self, *arguments: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
-        _, predicted, _, wanted, wanted_scores, total_weight, positive, _, strides = arguments
+        _, predicted, _, true, target_scores, total_weight, positive, _, strides = arguments
         box, dfl = super().forward(*arguments)
         if (positive := positive.bool()).any():
-            matched = ((boxes * strides)[positive] for boxes in (predicted, wanted))
+            matched = ((boxes * strides)[positive] for boxes in (predicted, true))
             errors = self._criterion.box_errors(*matched, positive[positive])  # type: ignore[call-arg]
-            box = (errors * wanted_scores[positive].sum(1)).sum() / total_weight
+            box = (errors * target_scores[positive].sum(1)).sum() / total_weight
         return box, dfl

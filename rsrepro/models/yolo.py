@@ -19,6 +19,10 @@ from rsrepro.studies.recipe import Recipe
 
 STOCK_HEADS = (modules.Detect, modules.v10Detect, modules.OBB, modules.OBB26)
 ONE_TO_MANY_SHARES = 0.8, 0.1  # Of an end-to-end head's loss, in the first and the last epoch.
+_HEAD_METHODS = (
+    *("forward", "forward_head", "one2many", "one2one"),
+    *("_inference", "_get_decode_boxes", "decode_bboxes", "postprocess"),
+)
 
 
 class DetectV8(modules.Detect):
@@ -51,19 +55,20 @@ def yolo_detector(
         class_loss: Replaces binary cross-entropy.
         assigner: A class made like TaskAlignedAssigner, or a `functools.partial` of one.
     """
-    name, oriented = type(head).__name__, inherits(type(head), "OBB")
+    name = type(head).__name__
+    oriented = inherits(type(head), "OBB")
     if type(head).__module__.startswith("ultralytics.") and type(head) not in STOCK_HEADS:
         raise UserError(f"it ends in {name}, and only the Detect, v10Detect, OBB and OBB26 heads can be trained")
     if missing := [field for field in ("nc", "reg_max", "stride") if not hasattr(head, field)]:
         raise UserError(f"its head {name} has no attribute {missing[0]}. Make it a subclass of Ultralytics' Detect")
     if oriented and box_loss is not None:
         raise UserError("a box loss compares horizontal boxes, so it cannot be used on an oriented split")
-    kind = getattr(assigner, "func", assigner)
-    is_subclass = isinstance(kind, type) and issubclass(kind, tal.TaskAlignedAssigner)
-    if is_subclass and issubclass(kind, tal.RotatedTaskAlignedAssigner) != oriented:  # type: ignore[arg-type]
-        wanted = "RotatedTaskAlignedAssigner" if oriented else "TaskAlignedAssigner, and not of the rotated one"
+    assigner_bases = getattr(getattr(assigner, "func", assigner), "__mro__", ())
+    if tal.TaskAlignedAssigner in assigner_bases and (tal.RotatedTaskAlignedAssigner in assigner_bases) != oriented:
         raise UserError(
-            f"for {'oriented' if oriented else 'horizontal'} boxes, make the assigner a subclass of {wanted}"
+            "for oriented boxes, make the assigner a subclass of RotatedTaskAlignedAssigner"
+            if oriented
+            else "for horizontal boxes, make the assigner a subclass of TaskAlignedAssigner, and not of the rotated one"
         )
     return YoloDetector(body, head, recipe, box_loss, class_loss, assigner)
 
@@ -94,6 +99,7 @@ class YoloDetector(DenseDetector):
         self.max_det = head.max_det = recipe.max_det
         self.oriented = inherits(type(head), "OBB")
         self.end2end = getattr(head, "one2one_cv2", None) is not None or bool(getattr(head, "end2end", False))
+        self._branch_outputs = ("boxes", "scores", "angle") if self.oriented else ("boxes", "scores")
         self._own_head = not any(_works_as(head, stock) for stock in STOCK_HEADS)
         if self._own_head:
             head.dynamic = True  # Its cached anchors would stay behind when it moves to another device.
@@ -187,6 +193,7 @@ class YoloDetector(DenseDetector):
         return torch.cat(centres), torch.cat(strides)
 
     def _run_branch(self, parts: dict[str, nn.ModuleList], maps: Sequence[Tensor]) -> list[Tensor]:
+        """Run a stock head's box, class and angle layers, and join the levels of each."""
         outputs = []
         for part in parts.values():
             # Channels stay last in memory, so joining the levels transposes nothing.
@@ -211,8 +218,10 @@ class YoloDetector(DenseDetector):
         if self.end2end != (isinstance(result, dict) and "one2one" in result):
             raise UserError("a head must return 'one2many' and 'one2one' outputs if, and only if, it is end to end")
         outputs: list[Tensor] = []
-        names = ("boxes", "scores", "angle")[: 2 + self.oriented]
-        for branch in filter(None, (result["one2many"], result["one2one"])) if self.end2end else [result]:
+        names = self._branch_outputs
+        # Fusing leaves the one-to-many branch empty.
+        branches = filter(None, (result["one2many"], result["one2one"])) if self.end2end else [result]
+        for branch in branches:
             if isinstance(branch, list) and not self.oriented:
                 joined = torch.cat([level.flatten(2) for level in branch], 2)
                 outputs += joined.split([4 * self.head.reg_max, self.head.nc], 1)
@@ -224,14 +233,15 @@ class YoloDetector(DenseDetector):
 
     def _split(self, outputs: Sequence[Tensor]) -> tuple[list[Sequence[Tensor]], Tensor | None]:
         """Return each branch's outputs, and what a user's head decoded."""
-        size = 2 + self.oriented
+        size = len(self._branch_outputs)
         branches = [outputs[start : start + size] for start in range(0, len(outputs) - 1, size)]
         return branches, outputs[-1] if len(outputs) % size else None
 
     def _criterion(self, *, one_to_one: bool) -> Criterion:
         # The floor is part of YOLO26's design. YOLOv10 predates it, and follows the recipe like the others.
         is_yolo26 = self.end2end and (self.head.reg_max == 1 or type(self.head) is modules.Detect)
-        floor_px = self.strides[:2][-1] if self.recipe.small_box_floor or is_yolo26 else 0
+        second_stride = self.strides[1] if len(self.strides) > 1 else self.strides[0]
+        floor_px = second_stride if self.recipe.small_box_floor or is_yolo26 else 0
         return Criterion(self.recipe, floor_px, one_to_one, self.box_loss, self.class_loss)
 
     def _branch_loss(self, outputs: Sequence[Tensor], targets: Targets, size_hw: SizeHW, *, one_to_one: bool) -> Tensor:
@@ -244,8 +254,9 @@ class YoloDetector(DenseDetector):
         return yolo_loss(outputs[0], outputs[1], anchors_xy, strides, padded_hw, targets, criterion)
 
     def _make_assigner(self, kind: Callable[..., Any], *, one_to_one: bool) -> Any:
-        """Give it those of TaskAlignedAssigner's arguments that it takes and that the user has not set."""
-        criterion, parameters = self._criterion(one_to_one=one_to_one), inspect.signature(kind).parameters
+        """Make a user's assigner, with each of Ultralytics' arguments that it takes and that the user left unset."""
+        criterion = self._criterion(one_to_one=one_to_one)
+        parameters = inspect.signature(kind).parameters
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         usual = {"topk": criterion.topk, "num_classes": self.head.nc, "alpha": 0.5, "beta": 6.0}
         options = {
@@ -270,14 +281,13 @@ class YoloDetector(DenseDetector):
         corners = torch.rand(2, 16, 4, generator=torch.Generator().manual_seed(0)).to(device) * 40
         predicted, true = torch.cat([corners[..., :2], corners[..., :2] + 20 + corners[..., 2:]], 2)
         buffers = list(self.box_loss.buffers()) if isinstance(self.box_loss, nn.Module) else []
-        before, positive = [buffer.clone() for buffer in buffers], torch.ones(16, dtype=torch.bool, device=device)
-        errors, fewer = (criterion.box_errors(predicted[:n], true[:n], positive[:n]) for n in (16, 3))
-        return torch.allclose(errors[:3], fewer, rtol=1e-5, atol=1e-7) and all(map(torch.equal, buffers, before))
+        before = [buffer.clone() for buffer in buffers]
+        valid = torch.ones(16, dtype=torch.bool, device=device)
+        among_all = criterion.box_errors(predicted, true, valid)[:3]
+        alone = criterion.box_errors(predicted[:3], true[:3], valid[:3])
+        return torch.allclose(among_all, alone, rtol=1e-5, atol=1e-7) and all(map(torch.equal, buffers, before))
 
 
 def _works_as(head: nn.Module, stock: type) -> bool:
     """Tell whether a head runs by the stock class's methods, whatever layers it has."""
-    methods = "forward", "forward_head", "one2many", "one2one", "_inference", "_get_decode_boxes", "decode_bboxes"
-    return isinstance(head, stock) and all(
-        getattr(type(head), name) is getattr(stock, name) for name in (*methods, "postprocess")
-    )
+    return isinstance(head, stock) and all(getattr(type(head), name) is getattr(stock, name) for name in _HEAD_METHODS)

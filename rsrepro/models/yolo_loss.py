@@ -21,13 +21,13 @@ OBJECTS_AT_ONCE = 512  # Bounds the objects-by-anchors tensors on dense scenes.
 EPSILON = 1e-9
 
 BoxLoss = Callable[..., Tensor]
-"""Takes matched (n, 4) predicted and true boxes, as xyxy input pixels, to (n,) losses.
+"""A function from matched (n, 4) predicted and true boxes, as xyxy input pixels, to (n,) losses.
 
 One that keeps statistics over its rows can name a third parameter, `valid`, and count only the rows that it marks.
 """
 
 ClassLoss = Callable[[Tensor, Tensor], Tensor]
-"""Takes (batch, anchors, classes) logits and targets to a loss of their shape."""
+"""A function from (batch, anchors, classes) logits and targets to a loss of their shape."""
 
 
 class Criterion(NamedTuple):
@@ -45,6 +45,7 @@ class Criterion(NamedTuple):
 
     @property
     def takes_mask(self) -> bool:
+        """Whether the box loss has the parameter `valid`."""
         function = getattr(self.box_loss, "forward", self.box_loss)
         return function is not None and "valid" in inspect.signature(function).parameters
 
@@ -71,7 +72,7 @@ class Positives(NamedTuple):
     row: Tensor  # Image × anchors + anchor.
     object_index: Tensor  # Index into the targets.
     weight: Tensor  # Several pairs with one anchor share its weight.
-    valid: Tensor
+    valid: Tensor  # False where the anchor lies outside the object, which had fewer than k anchors.
 
 
 def yolo_loss(
@@ -91,8 +92,11 @@ def yolo_loss(
         anchors_xy: (anchors, 2), each in cells of its own level.
         strides: (anchors,).
         size_hw: The input's size.
+        targets: The batch's objects, which may be padded.
+        criterion: The gains, and any losses of the user's.
     """
-    (batch, classes, anchor_count), bins = class_logits.shape, box_logits.shape[1] // 4
+    batch, _, anchor_count = class_logits.shape
+    bins = box_logits.shape[1] // 4
     side_logits = box_logits.mT.reshape(batch, anchor_count, 4, bins)
     class_logits, anchors_xy, strides = class_logits.float(), anchors_xy.float(), strides.float()[:, None]
     with torch.no_grad():
@@ -102,43 +106,47 @@ def yolo_loss(
     row, object_index, weight, _ = positives
     anchor = row % anchor_count
     centres, strides = anchors_xy[anchor], strides[anchor]
-    wanted_xyxy = targets.boxes[object_index] / strides
+    true_xyxy = targets.boxes[object_index] / strides
     side_logits = side_logits.flatten(0, 1).index_select(0, row).float()
     predicted_xyxy = _boxes(side_logits, centres)
     if criterion.box_loss is None or not len(row):
-        box = (1 - _ciou(predicted_xyxy, wanted_xyxy)) @ weight
+        box = (1 - _ciou(predicted_xyxy, true_xyxy)) @ weight
     else:
         box = _own_box_errors(predicted_xyxy * strides, targets.boxes[object_index], positives, criterion) @ weight
 
-    wanted_sides = torch.cat([centres - wanted_xyxy[:, :2], wanted_xyxy[:, 2:] - centres], 1)
+    true_sides = torch.cat([centres - true_xyxy[:, :2], true_xyxy[:, 2:] - centres], 1)
     if bins == 1:
-        gaps_px = (side_logits[..., 0] - wanted_sides).abs() * strides
+        gaps_px = (side_logits[..., 0] - true_sides).abs() * strides
         dfl = (gaps_px[:, 0::2] / size_hw[1] + gaps_px[:, 1::2] / size_hw[0]).sum(1) @ weight / 4
     else:
-        two_nearest_bins = (1 - (wanted_sides.clamp(0, bins - 1.01)[..., None] - _bins(side_logits)).abs()).clamp(min=0)
+        two_nearest_bins = (1 - (true_sides.clamp(0, bins - 1.01)[..., None] - _bins(side_logits)).abs()).clamp(min=0)
         dfl = -(side_logits.log_softmax(2) * two_nearest_bins).sum((1, 2)) @ weight / 4
 
-    if criterion.class_loss is None:
-        # Binary cross-entropy is softplus(logit) − logit × target, and only positives have a target.
-        own_logits = class_logits.mT.flatten(0, 1).index_select(0, row).gather(1, targets.class_ids[object_index, None])
-        cls = F.softplus(class_logits).sum() - own_logits[:, 0] @ weight
-    else:
-        wanted = weight.new_zeros(class_logits.numel()).index_add_(
-            0, row * classes + targets.class_ids[object_index], weight
-        )
-        cls = criterion.class_errors(class_logits.mT.contiguous(), wanted.view(batch, anchor_count, classes)).sum()
-
+    cls = _class_term(class_logits, targets.class_ids[object_index], positives, criterion)
     recipe = criterion.recipe
     terms = torch.stack([box * recipe.box, cls * recipe.cls, dfl * recipe.dfl])
     return terms * (batch / weight.sum().clamp(min=1))
 
 
+def _class_term(logits: Tensor, class_ids: Tensor, positives: Positives, criterion: Criterion) -> Tensor:
+    """Sum the class loss of (batch, classes, anchors) logits. `class_ids` holds each positive's class."""
+    batch, classes, anchor_count = logits.shape
+    if criterion.class_loss is None:
+        # Binary cross-entropy is softplus(logit) − logit × target, and only positives have a target.
+        own_logits = logits.mT.flatten(0, 1).index_select(0, positives.row).gather(1, class_ids[:, None])
+        return F.softplus(logits).sum() - own_logits[:, 0] @ positives.weight
+    targets = logits.new_zeros(logits.numel()).index_add_(0, positives.row * classes + class_ids, positives.weight)
+    return criterion.class_errors(logits.mT.contiguous(), targets.view(batch, anchor_count, classes)).sum()
+
+
 def _own_box_errors(predicted_xyxy: Tensor, true_xyxy: Tensor, positives: Positives, criterion: Criterion) -> Tensor:
     """Call a user's box loss with a real match in the place of every unused pair, so that it sees no padding."""
-    valid, real = positives.valid, positives.valid.int().argmax()[None]
+    valid = positives.valid
+    real = valid.int().argmax()[None]
     stand_in = predicted_xyxy.detach()[real]
     predicted_xyxy = predicted_xyxy.where(valid[:, None], stand_in)
     true_xyxy = true_xyxy.where(valid[:, None], true_xyxy[real].where(valid.any(), stand_in + 1))
+    # Several objects can select one anchor, and the mask that the loss gets counts that anchor once.
     rows, order = positives.row.where(valid, -1).sort()
     once = torch.zeros_like(valid).scatter_(0, order, rows != F.pad(rows[:-1], (1, 0), value=-1))
     return criterion.box_errors(predicted_xyxy, true_xyxy, once).where(valid, 0)
@@ -153,6 +161,7 @@ def _bins(side_logits: Tensor) -> Tensor:
 
 
 def _boxes(side_logits: Tensor, centres_xy: Tensor) -> Tensor:
+    """Decode (..., 4, bins) logits of the distances to a box's sides into xyxy boxes, in cells."""
     sides = side_logits.softmax(-1) @ _bins(side_logits) if side_logits.shape[-1] > 1 else side_logits[..., 0]
     return torch.cat([centres_xy - sides[..., :2], centres_xy + sides[..., 2:]], -1)
 
@@ -179,9 +188,9 @@ def _assign(
     best_packed = objects.new_zeros(batch, anchor_count)
     top_k = []
     for start in range(0, count, OBJECTS_AT_ONCE):
-        image, class_id, wanted_xyxy, index = (t[start : start + OBJECTS_AT_ONCE] for t in (*targets, objects))
-        inside = _inside(centres_xy, wanted_xyxy, criterion.floor_px)
-        overlap = _ciou(wanted_xyxy[:, None], planes[image].mT)
+        image, class_id, true_xyxy, index = (t[start : start + OBJECTS_AT_ONCE] for t in (*targets, objects))
+        inside = _inside(centres_xy, true_xyxy, criterion.floor_px)
+        overlap = _ciou(true_xyxy[:, None], planes[image].mT)
         overlap = overlap.where(inside & (overlap > 0), 0)
         anchor = _alignment(scores[image, class_id], overlap).topk(criterion.topk).indices
         # Non-negative floats sort as their bits do, so the overlap goes in the high 32 bits and the object in the
@@ -194,7 +203,8 @@ def _assign(
     # An anchor that several objects select goes to the one that it overlaps most. Its pairs share its weight.
     selections = scores.new_zeros(batch * anchor_count).index_add_(0, row, valid.float())[row]
     packed = best_packed.flatten()[row].where(selections > 1, packed)
-    object_index, overlap = count - 1 - (packed & 0xFFFFFFFF), (packed >> 32).int().view(torch.float32) * valid
+    object_index = count - 1 - (packed & 0xFFFFFFFF)
+    overlap = (packed >> 32).int().view(torch.float32) * valid
     alignment = _alignment(scores[row // anchor_count, targets.class_ids[object_index], row % anchor_count], overlap)
 
     def best_of_object(values: Tensor) -> Tensor:

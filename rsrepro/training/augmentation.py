@@ -29,14 +29,14 @@ class Augmenter:
     def __init__(self, images: ImageCache, recipe: Recipe, *, mix: bool) -> None:
         self._images = images
         self.use_obb = images.samples[0].polygons is not None
-        ranges, size = (recipe.degrees, recipe.translate, recipe.scale, recipe.shear), (recipe.imgsz, recipe.imgsz)
-        placed = augment.Compose(
-            [Mosaic(self, recipe.imgsz, p=recipe.mosaic * mix), Affine(*ranges, size=size, preserve_obb=self.use_obb)]
-        )
+        mosaic, mixup = (recipe.mosaic, recipe.mixup) if mix else (0.0, 0.0)
+        ranges = recipe.degrees, recipe.translate, recipe.scale, recipe.shear
+        affine = Affine(*ranges, size=(recipe.imgsz, recipe.imgsz), preserve_obb=self.use_obb)
+        placed = augment.Compose([Mosaic(self, recipe.imgsz, p=mosaic), affine])
         self._transform = augment.Compose(
             [
                 placed,
-                MixUp(self, pre_transform=placed, p=recipe.mixup * mix),
+                MixUp(self, pre_transform=placed, p=mixup),
                 augment.RandomHSV(recipe.hsv_h, recipe.hsv_s, recipe.hsv_v),
                 Flip(recipe.flipud, "vertical"),
                 Flip(recipe.fliplr, "horizontal"),

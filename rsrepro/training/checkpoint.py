@@ -26,8 +26,6 @@ from rsrepro.workspace import Workspace
 class DamagedTensors(UserError):
     """A tensor file that cannot be read, or that does not match its checksum."""
 
-    pass
-
 
 def load_trained(workspace: Workspace, spec: RunSpec, protocol: ScoringProtocol) -> Detector:
     """Build a finished run's detector and load its weights.
@@ -60,7 +58,8 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor], note: str = "{}") ->
     end = 0
     for name, array in arrays.items():
         kind = "BOOL" if array.dtype == bool else f"{array.dtype.kind.upper()}{8 * array.itemsize}"
-        header[name] = {"dtype": kind, "shape": array.shape, "data_offsets": [end, end := end + array.nbytes]}
+        header[name] = {"dtype": kind, "shape": array.shape, "data_offsets": [end, end + array.nbytes]}
+        end += array.nbytes
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     with replacing(path) as file:

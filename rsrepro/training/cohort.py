@@ -64,8 +64,9 @@ def train_cohort(
                 run = TrainingRun(workspace, spec, split, resources, stream)
                 # Every run is checked before any holds a graph, whose memory would add to that of the check.
                 _choose_path(run, batches)
-                writer = TensorBoardWriter(workspace, spec) if resources.tensorboard else None
-                cohort.add(run, writer and exits.enter_context(closing(writer)))
+                if resources.tensorboard:
+                    run.tensorboard = exits.enter_context(closing(TensorBoardWriter(workspace, spec)))
+                cohort.add(run)
         if any(spec.model.user_code() for spec in specs):
             check = _patch_check()
             for run in cohort.runs.values():
@@ -84,11 +85,10 @@ class _Cohort:
         self.runs: dict[str, TrainingRun] = {}
         self.outcomes: dict[str, Outcome] = {}
         self._device, self._on_step = device, on_step
-        self._writers: dict[str, TensorBoardWriter | None] = {}
         self._clock = time.monotonic()
 
-    def add(self, run: TrainingRun, writer: TensorBoardWriter | None) -> None:
-        self.runs[run.spec.id], self._writers[run.spec.id] = run, writer
+    def add(self, run: TrainingRun) -> None:
+        self.runs[run.spec.id] = run
         self._report(run)
 
     def train(
@@ -137,8 +137,6 @@ class _Cohort:
                 run.process(index, images, targets, batch.placements)
                 if index.subset == "train" or index.ends_epoch:
                     self._report(run)
-                if index.ends_epoch and (writer := self._writers[run.spec.id]):
-                    writer.write(run.history)
 
     def _report(self, run: TrainingRun) -> None:
         self._on_step(run.spec.id, run.trainer.steps, run.schedule.total_steps, run.map50)

@@ -1,11 +1,14 @@
 """Keep the exponential moving average (EMA) of a network's weights, which is what gets validated and saved."""
 
+from collections.abc import Iterator
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from rsrepro.models._ultralytics import torch_utils
 from rsrepro.models.detector import is_known
-from rsrepro.training.state import BUFFERS, Holders, capture, holders_of, restore, variables
+from rsrepro.training.state import BUFFERS, Holders, State, capture, holders_of, restore, variables
 
 
 class Ema(torch_utils.ModelEMA):
@@ -19,15 +22,12 @@ class Ema(torch_utils.ModelEMA):
         self._averages: list[Tensor] = []
         self._sources: list[tuple[dict, str]] = []  # Looked up at each update, since a tensor may have been rebound.
         for name, module in network.named_modules(remove_duplicate=False):
-            own = self.ema.get_submodule(name)
-            buffers = {key for key in module._buffers if is_known(module)} - module._non_persistent_buffers_set
-            for source, keys in [(module._parameters, set(module._parameters)), (module._buffers, buffers)]:
-                for key in (key for key, tensor in source.items() if key in keys and _is_float(tensor)):
-                    self._averages.append(getattr(own, key))
-                    self._sources.append((source, key))
+            for source, key in _plainly_averaged(module):
+                self._averages.append(getattr(self.ema.get_submodule(name), key))
+                self._sources.append((source, key))
         self._holders = self._unshared_holders(network)
         for holder in self._holders[0].values():  # Two names for one tensor may get a tensor each in training.
-            holder.update({key: x.clone() for key, x in variables(holder).items() if type(x) is Tensor})
+            holder.update({name: tensor.clone() for name, tensor in _tensors(holder).items()})
 
     @torch.no_grad()
     def update(self, model: nn.Module, *, only_buffers: bool = False) -> None:
@@ -38,19 +38,11 @@ class Ema(torch_utils.ModelEMA):
         if self._holders[0] and not only_buffers:
             self._holders = self._unshared_holders(model)
         ours, theirs = self._holders
-        for path in (path for path in ours if path.endswith(BUFFERS) or not only_buffers):
-            for name, latest in variables(theirs[path]).items():
-                if type(latest) is Tensor:
-                    ours[path][name] = _follow(ours[path].get(name), latest, share)
+        averaged: State = {path: {} for path in ours if path.endswith(BUFFERS) or not only_buffers}
+        for path in averaged:
+            for name, latest in _tensors(theirs[path]).items():
+                averaged[path][name] = ours[path][name] = _follow(ours[path].get(name), latest, share)
         if not only_buffers:
-            averaged = {
-                path: {
-                    name: x
-                    for name, x in ours[path].items()
-                    if type(x) is Tensor and type(theirs[path].get(name)) is Tensor
-                }
-                for path in ours
-            }
             restore(ours, {path: values | averaged[path] for path, values in capture(theirs).items()})
 
     def _unshared_holders(self, network: nn.Module) -> tuple[Holders, Holders]:
@@ -60,12 +52,20 @@ class Ema(torch_utils.ModelEMA):
         return {path: ours[path] for path in paths}, {path: theirs[path] for path in paths}
 
 
-def _is_float(value: object) -> bool:
-    return isinstance(value, Tensor) and value.is_floating_point()
+def _plainly_averaged(module: nn.Module) -> Iterator[tuple[dict, str]]:
+    """Yield the dictionary and key of each floating-point parameter, and of each stored buffer of a known layer."""
+    for source in (module._parameters, module._buffers) if is_known(module) else (module._parameters,):
+        for key, tensor in source.items():
+            if tensor is not None and tensor.is_floating_point() and key not in module._non_persistent_buffers_set:
+                yield source, key
+
+
+def _tensors(holder: Any) -> dict[str, Tensor]:
+    return {name: value for name, value in variables(holder).items() if type(value) is Tensor}
 
 
 def _follow(average: object, latest: Tensor, share: float) -> Tensor:
-    """Update in place where possible, since a CUDA graph may read the average."""
+    """Return the average after one update. It changes in place where possible, since a CUDA graph may read it."""
     if type(average) is not Tensor or (average.shape, average.dtype) != (latest.shape, latest.dtype):
         return latest.detach().clone()
     latest = latest.to(average.device)

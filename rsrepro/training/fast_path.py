@@ -45,7 +45,7 @@ class TrainingPath(NamedTuple):
 
 
 class _MismatchError(Exception):
-    pass
+    """The fast path computes something else than the plain one."""
 
 
 def choose_path(detector: Detector, images: Tensor, targets: Targets, amp: bool, stream: CudaStream) -> TrainingPath:
@@ -160,9 +160,8 @@ def _compare(
         differences = _differences(_step(detector, images, targets, path, None, stream), exact)
     _require(differences, dict.fromkeys(exact, TOLERANCE))
     for scale in LOSS_SCALES if amp else ():
-        plain, fast = (
-            _differences(_step(detector, images, targets, p, scale, stream), exact) for p in (TrainingPath(), path)
-        )
+        plain = _differences(_step(detector, images, targets, TrainingPath(), scale, stream), exact)
+        fast = _differences(_step(detector, images, targets, path, scale, stream), exact)
         if scale == LOSS_SCALES[-1] or all(value < torch.inf for value in (*plain.values(), *fast.values())):
             _require(fast, {name: HALF_TOLERANCE + HALF_NOISE_FACTOR * noise for name, noise in plain.items()})
             break

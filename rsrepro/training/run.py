@@ -63,13 +63,16 @@ class TrainingRun:
     def __init__(
         self, workspace: Workspace, spec: RunSpec, split: Split, resources: Resources, stream: CudaStream
     ) -> None:
-        self.spec, self.stream, self.final = spec, stream, False
+        self.spec, self.stream = spec, stream
+        self.schedule = Schedule(spec.recipe, len(split.train))
+        self.final = False  # True once a result is stored.
         self.history: list[Epoch] = []
         self.seconds = 0.0
+        self.tensorboard: TensorBoardWriter | None = None
         self.before_writing: Callable[[], None] = lambda: None  # Raises if nothing of this run may be kept.
         self._folder, self._split = RunFolder.of(workspace, spec.id), split
         self._threads, self._workers = resources.threads, resources.workers
-        self.schedule, self._labels = Schedule(spec.recipe, len(split.train)), Labels.of(split.val)
+        self._labels = Labels.of(split.val)
         self._best: Snapshot | None = None
         self._validation: Validation | None = None
         self._begun_epoch = -1
@@ -110,11 +113,13 @@ class TrainingRun:
             self._evaluate(index.subset, images, targets, placements)
         if index.ends_epoch:
             self._end_epoch(validated=index.subset == "val")
+            if self.tensorboard:
+                self.tensorboard.write(self.history)
 
     def checkpoint(self) -> None:
         """Save all that resuming needs. A run whose loss is no longer finite is stored as diverged instead."""
         if not self.trainer.is_finite():
-            self._finish({})
+            self._finish_as_diverged()
             return
         self.before_writing()
         tensors = self.trainer.tensors()
@@ -162,7 +167,7 @@ class TrainingRun:
 
     def _end_epoch(self, validated: bool) -> None:
         if not self.trainer.is_finite():
-            self._finish({})
+            self._finish_as_diverged()
             return
         train_loss = self.trainer.end_epoch()
         if not validated:
@@ -182,12 +187,18 @@ class TrainingRun:
             self._best = Snapshot(self._ema_weights(), detections)
         if is_last:
             assert self._best is not None
-            # The last update comes after the last training loss, so only validation can show that it broke the network.
             last = Snapshot(weights_of(self.trainer.ema, self.trainer.as_built), detections)
-            self._finish({"paper": self._best, "strict": last} if val_loss else {})
+            # The last update comes after the last training loss, so only validation can show that it broke the network.
+            if val_loss is None:
+                self._finish_as_diverged()
+            else:
+                self._finish({"paper": self._best, "strict": last})
 
     def _ema_weights(self) -> dict[str, Tensor]:
         return {name: tensor.clone() for name, tensor in weights_of(self.trainer.ema, self.trainer.as_built).items()}
+
+    def _finish_as_diverged(self) -> None:
+        self._finish({})
 
     def _finish(self, kept: dict[ScoringProtocol, Snapshot]) -> None:
         """Store the result, with each protocol's weights and detections. If there are none, the run has diverged."""

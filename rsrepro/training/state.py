@@ -5,6 +5,7 @@ A running mean or a step counter in any of these must follow the weights into th
 """
 
 import io
+import operator
 import random
 import sys
 from collections import deque
@@ -24,7 +25,7 @@ STATE_KEY = "python/state"
 BUFFERS = "._buffers"
 
 Holders = dict[str, Any]
-"""Dictionaries, classes and closure cells, by the path that leads to each from the network."""
+"""The places that hold values, by the path that leads to each. A holder is a dictionary, a class or a closure cell."""
 
 State = dict[str, dict[str, Any]]
 """By holder and name, copies of values as nested lists of numbers, text and tensors."""
@@ -34,7 +35,7 @@ _CONTAINERS = {kind.__name__: kind for kind in (list, tuple, set, deque, dict)}
 
 
 class _NotData(Exception):
-    pass
+    """A value that cannot be copied and saved, such as a function or an open file."""
 
 
 @cache
@@ -139,11 +140,11 @@ def restore(holders: Holders, state: State) -> None:
     """Put captured values back. One that has not changed is left alone, with whatever shares its memory."""
     for path, name in changes(state, capture(holders)):
         holder = holders[path]
-        if name not in state[path]:
-            holder.pop(name) if isinstance(holder, dict) else delattr(holder, name)
-            continue
-        value = _decode(state[path][name], variables(holder).get(name))
-        holder.update({name: value}) if isinstance(holder, dict) else setattr(holder, name, value)
+        assign, delete = (operator.setitem, operator.delitem) if isinstance(holder, dict) else (setattr, delattr)
+        if name in state[path]:
+            assign(holder, name, _decode(state[path][name], variables(holder).get(name)))
+        else:
+            delete(holder, name)
 
 
 @contextmanager
@@ -182,7 +183,9 @@ def load_weights(network: nn.Module, tensors: Mapping[str, Tensor], as_built: St
     """Load what `weights_of` gave. Parameters and buffers are filled in place, since a CUDA graph may read them.
 
     Args:
-        as_built: Needed only for a network that has been trained or loaded since it was built.
+        network: The network to fill.
+        tensors: What `weights_of` gave, without its prefix.
+        as_built: The state when the network was built. It is needed only if it has been trained or loaded since.
     """
     state: State = {}
     if STATE_KEY in tensors:
@@ -249,7 +252,10 @@ def _decode(node: Any, current: Any = None) -> Any:
         return _CONTAINERS[kind](values)
     filled: Any = current
     filled.clear()
-    filled.extend(values) if kind in ("list", "deque") else filled.update(_CONTAINERS[kind](values))
+    if kind in ("list", "deque"):
+        filled.extend(values)
+    else:
+        filled.update(_CONTAINERS[kind](values))
     return filled
 
 

@@ -30,8 +30,8 @@ def parameter_groups(network: nn.Module) -> dict[str, list[nn.Parameter]]:
     groups: dict[str, list[nn.Parameter]] = {"weights": [], "norms": [], "biases": []}
     for name, parameter in network.named_parameters():
         if parameter.requires_grad:
-            owner = network.get_submodule(name.rpartition(".")[0])
-            groups["biases" if "bias" in name else "norms" if isinstance(owner, NORMS) else "weights"].append(parameter)
+            layer = network.get_submodule(name.rpartition(".")[0])
+            groups["biases" if "bias" in name else "norms" if isinstance(layer, NORMS) else "weights"].append(parameter)
     return groups
 
 
@@ -124,8 +124,9 @@ class Trainer:
 
     def _make_optimizer(self, fused: bool) -> torch.optim.Optimizer:
         recipe = self._schedule.recipe
+        decay = self._schedule.weight_decay
         groups = [
-            {"name": name, "params": parameters, "weight_decay": self._schedule.weight_decay * (name == "weights")}
+            {"name": name, "params": parameters, "weight_decay": decay if name == "weights" else 0.0}
             for name, parameters in parameter_groups(self.detector).items()
             if parameters
         ]

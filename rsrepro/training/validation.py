@@ -37,11 +37,10 @@ class Validation:
     """
 
     def __init__(self, detector: Detector, amp: bool, stream: CudaStream, *, graphs: bool = False) -> None:
-        self._detector, self._amp, self._has_own_code = detector, amp, bool(holders_of(detector))
+        self._detector, self._amp = detector, amp
+        self._has_own_code = bool(holders_of(detector))
         self._end2end = isinstance(detector, YoloDetector) and detector.end2end
-        usual_nms = type(detector).detect in (DenseDetector.detect, YoloDetector.detect) and not self._end2end
-        fits_kernel = usual_nms and not detector.oriented and detector.max_det <= NMS_KERNEL_MAX_DET
-        self._nms_kernel = fits_kernel and stream.device.type == "cuda" and not kernel_fault("NMS", stream.device)
+        self._nms_kernel = not self._end2end and _can_use_nms_kernel(detector, stream.device)
         self.has_graphs = graphs and (self._nms_kernel or self._end2end)
         self._graphs = Graphs[tuple[Tensor, Any]](stream)
         self._passes: dict[str, list[tuple[Tensor, BatchDetections, dict[int, LetterboxParams]]]] = defaultdict(list)
@@ -81,6 +80,12 @@ class Validation:
             from rsrepro.training.kernels.nms import nms_padded
 
             return loss, nms_padded(*cast(DenseDetector, detector).decode(outputs, size_hw), detector.max_det)
+
+
+def _can_use_nms_kernel(detector: Detector, device: torch.device) -> bool:
+    has_usual_nms = type(detector).detect in (DenseDetector.detect, YoloDetector.detect) and not detector.oriented
+    fits = has_usual_nms and detector.max_det <= NMS_KERNEL_MAX_DET
+    return fits and device.type == "cuda" and not kernel_fault("NMS", device)
 
 
 @torch.no_grad()

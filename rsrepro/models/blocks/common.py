@@ -1,4 +1,4 @@
-"""Hold the layers and operations on feature maps that several blocks share."""
+"""Define the layers and operations on feature maps that several blocks share."""
 
 import math
 from collections.abc import Sequence
@@ -23,6 +23,7 @@ def channels_last(x: Tensor) -> Tensor:
 
 
 def channels_first(x: Tensor) -> Tensor:
+    """Undo `channels_last`, as a view."""
     return x.permute(0, 3, 1, 2)
 
 
@@ -71,7 +72,7 @@ def cells(x: Tensor) -> Tensor:
 
 
 class BlockMaker(Protocol):
-    """Make the baseline's block, or whatever is in the block slot, for level P`level` of a neck."""
+    """Make the baseline's block, or the module that replaces it, for level P`level` of a neck."""
 
     def __call__(self, inputs: int, outputs: int, level: int, depth: int = 1, shortcut: bool = False) -> nn.Module: ...
 
@@ -119,7 +120,7 @@ def group_count(channels: int, groups: int | None, usual: int) -> int:
 
 
 class WeightedConcat(nn.Module):
-    """Each input is scaled by its share of a learned, non-negative weight. The clamp and epsilon are inferred."""
+    """A concatenation that scales each input by a learned, non-negative share. The clamp and epsilon are inferred."""
 
     def __init__(self, inputs: int) -> None:
         super().__init__()

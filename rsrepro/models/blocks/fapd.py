@@ -31,7 +31,10 @@ class FAPD(nn.Module):
 
 
 class GatedBandMix(modules.Conv):
-    """The paper's interleaving of the bands only permutes the columns of a dense kernel, so it is left out."""
+    """A wavelet transform, a gate on its three detail bands, and a 1×1 convolution with norm and SiLU.
+
+    The paper also interleaves the bands. That only permutes the columns of a dense kernel, so it is left out.
+    """
 
     foldable = True
 
@@ -62,7 +65,7 @@ class GatedBandMix(modules.Conv):
         return self.conv(channels_first(bands * gains.flatten(1)[:, None, None]))
 
     def _gate_kernel(self, x: Tensor, haar: Tensor) -> Tensor:
-        """Transform, gate and mix are together one 2×2 kernel of stride 2 for each image, so no band is formed."""
+        """Apply the transform, the gate and the mix as one 2×2 kernel of stride 2 for each image, forming no band."""
         batch, channels, height, width = x.shape
         pixels = cells(x).reshape(batch, -1, 4 * channels)
         gains = self._gains(2 * pool(pixels)[:, 0].unflatten(1, (4, channels)).mean(1))

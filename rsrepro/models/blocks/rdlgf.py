@@ -8,7 +8,7 @@ from rsrepro.models.blocks.common import channel_gate, channels_first, channels_
 
 
 class RDLGF(nn.Module):
-    """Recalibrates both maps (Eqs. 10, 11), then blends them by a spatial times a channel gate (12, 13).
+    """A recalibration of both maps (Eqs. 10, 11), then a blend of them by a spatial times a channel gate (12, 13).
 
     The hidden width of a quarter and the depthwise kernel of 3 are inferred. The paper's two maps are equally wide.
     Where they are not, as in YOLO11, a 1×1 convolution first brings the backbone's map to the neck's width.
@@ -29,7 +29,7 @@ class RDLGF(nn.Module):
         both = channels_last(torch.cat([self.align(backbone), neck], 1))
         both = both * (1 + self.recalibrate(pool(both)))
         guide = self.guide(channels_first(both))
-        where = self.spatial_gate(channels_last(self.local(guide)))
-        which = self.channel_gate(pool(channels_last(guide)))
+        spatial = self.spatial_gate(channels_last(self.local(guide)))
+        channel = self.channel_gate(pool(channels_last(guide)))
         backbone, neck = both.chunk(2, 3)
-        return self.refine(channels_first(torch.lerp(neck, backbone, (where * which).to(both.dtype))))
+        return self.refine(channels_first(torch.lerp(neck, backbone, (spatial * channel).to(both.dtype))))

@@ -12,9 +12,8 @@ from torch import Tensor, nn
 from rsrepro.models._ultralytics import torch_utils
 from rsrepro.models.blocks.common import NECK_WIDTHS, channels_first, channels_last
 
-TAPS = 9
-
-COORDINATES = 4
+TAPS = 9  # The points of a 3×3 kernel.
+COORDINATES = 4  # x, y, radius and angle.
 ALIGNMENT = 8  # Tensor cores take channel counts that are multiples of this.
 
 
@@ -31,9 +30,15 @@ class DeformableConv(nn.Conv2d):
 
 
 def deformable_conv(x: Tensor, offsets: Tensor, modulation: Tensor, weight: Tensor) -> Tensor:
-    """Do as torchvision's `deform_conv2d` with padding 1. Offsets are (y, x) pixels for each tap in turn.
+    """Compute torchvision's `deform_conv2d` with padding 1.
 
-    Sampling moves nine copies of a map, so it is done on the narrow side of the kernel.
+    Sampling moves nine copies of a map, so a kernel that narrows the map much is applied before the sampling.
+
+    Args:
+        x: (batch, in channels, height, width).
+        offsets: (batch, 18, height, width), as (y, x) pixels for each tap in turn.
+        modulation: (batch, 9, height, width), a factor for each tap.
+        weight: (out channels, in channels, 3, 3).
     """
     batch, in_channels, height, width = x.shape
     out_channels = len(weight)
@@ -52,7 +57,7 @@ def deformable_conv(x: Tensor, offsets: Tensor, modulation: Tensor, weight: Tens
 
 
 class _Transpose(torch.autograd.Function):
-    """Swaps the last two dimensions in memory, and back for the gradient, whose layout all nine samples inherit."""
+    """A transposition in memory. The gradient is transposed in memory too, since all nine samples take its layout."""
 
     @staticmethod
     def forward(_: object, x: Tensor) -> Tensor:
@@ -70,7 +75,7 @@ def _sampling_grid(offsets: Tensor) -> Tensor:
     down, across = offsets.unflatten(1, (3, 3, 2)).to(dtype).unbind(3)
 
     def normalised(size: int) -> Tensor:
-        """Row k holds where tap k of each position falls with no offset."""
+        """Return (3, size): where each of a row's three taps falls, at each position, with no offset."""
         centres = (torch.arange(-1, 2 * size + 2, 2, dtype=dtype, device=offsets.device) - size) / size
         return torch.stack([centres[:-2], centres[1:-1], centres[2:]])
 
@@ -80,7 +85,7 @@ def _sampling_grid(offsets: Tensor) -> Tensor:
 
 
 def _sample(x: Tensor, grid: Tensor) -> Tensor:
-    """`grid_sample` needs one precision for both. Its threads are positions, so it reads fastest channels-first."""
+    """Call `grid_sample`, which needs the map in the grid's precision, and reads it fastest channels-first."""
     planes = x.to(grid.dtype, memory_format=torch.contiguous_format).contiguous()
     return F.grid_sample(planes, grid, align_corners=False).to(x.dtype)
 

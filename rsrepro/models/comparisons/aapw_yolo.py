@@ -20,6 +20,8 @@ STAGES = ((32, 1), (64, 2), (128, 2), (256, 1))  # YOLOv8n's widths and depths.
 
 
 class AkConv(nn.Module):
+    """A convolution whose kernel is any number of points, each moved by a learned offset."""
+
     base_points: Tensor  # Rows, then columns, as the offsets are ordered.
 
     def __init__(self, in_channels: int, out_channels: int, stride: int = 1, points: int = 5) -> None:
@@ -75,7 +77,9 @@ class ScaleSequence(nn.Module):
         return F.leaky_relu(fine.maximum(middle).maximum(coarse), 0.1)
 
 
-class Body(nn.Module):
+class AapwBody(nn.Module):
+    """The backbone and the neck, which give maps at strides 4, 8, 16 and 32."""
+
     def __init__(self) -> None:
         super().__init__()
         self.stem = modules.Conv(3, 16, 3, 2)
@@ -101,6 +105,7 @@ class Body(nn.Module):
 
 
 def _stage(width: int, depth: int) -> nn.Module:
+    """Make a stage of YOLOv8's backbone, with AKConv in the place of every 3×3 convolution."""
     block = modules.C2f(width, width, depth, shortcut=True)
     for bottleneck in block.m:
         bottleneck.cv1, bottleneck.cv2 = (AkConv(width // 2, width // 2) for _ in range(2))
@@ -109,4 +114,4 @@ def _stage(width: int, depth: int) -> nn.Module:
 
 def aapw_yolo(num_classes: int, recipe: Recipe) -> YoloDetector:
     box_loss = WiseIoU(alpha=1.7, delta=2.7)  # The present defaults of its authors' code.
-    return YoloDetector(Body(), DetectV8((32, 64, 128, 128), (4, 8, 16, 32), num_classes), recipe, box_loss)
+    return YoloDetector(AapwBody(), DetectV8((32, 64, 128, 128), (4, 8, 16, 32), num_classes), recipe, box_loss)

@@ -13,34 +13,31 @@ from torchvision.ops import box_convert, box_iou
 from rsrepro.models._ultralytics import metrics
 from rsrepro.models.detector import DenseDetector, SizeHW, Targets
 
-MAX_SIDE_RATIO = 4.0
+ANCHORS_PER_CELL = 3
+OBJECTNESS = 4  # Its place in a prediction, which is x, y, w, h, objectness, and then the classes.
+MAX_SIDE_RATIO = 4.0  # An anchor suits a box if neither side differs by this factor.
+
+# Anchors are fitted anew if they suit too few of the training boxes.
 MIN_SUITED_SHARE = 0.98
 MIN_SIDE_PX = 2.0
-MAX_ROUNDS = 100
+KMEANS_ROUNDS = 100
 
-ANCHORS_PER_CELL = 3
-OBJECTNESS = 4
-"""A prediction is x, y, w, h, objectness, and then the classes."""
-
-AnchorSizes = Sequence[Sequence[tuple[float, float]]]
-
-BEST_IOUS = 10
-IOU_COST = 3.0
+# SimOTA gives an object as many priors as its best IoUs add up to.
+SIMOTA_BEST_IOUS = 10
+SIMOTA_IOU_GAIN = 3.0
 
 # These belong to the head. The recipe's gains are on the scale of YOLOv8's loss, which sums where this one averages.
 BOX_GAIN = 0.05
 CLASS_GAIN_PER_CLASS = 0.5 / 80
-OBJECTNESS_WEIGHTS = {3: (4.0, 1.0, 0.4), 4: (4.0, 1.0, 0.25, 0.06)}
+OBJECTNESS_WEIGHTS = {3: (4.0, 1.0, 0.4), 4: (4.0, 1.0, 0.25, 0.06)}  # By the number of levels.
+
+AnchorSizes = Sequence[Sequence[tuple[float, float]]]
 
 
 def suits(sizes_wh: Tensor, anchors_wh: Tensor) -> Tensor:
     """Return (boxes, anchors): whether the head can stretch or shrink the anchor to the box."""
     ratio = sizes_wh[:, None] / anchors_wh
     return torch.maximum(ratio, 1 / ratio).amax(-1) < MAX_SIDE_RATIO
-
-
-def suit_nearly_all(sizes_wh: Tensor, anchors_wh: Tensor) -> bool:
-    return bool(suits(sizes_wh, anchors_wh).any(1).double().mean() >= MIN_SUITED_SHARE)
 
 
 def fit_anchors(sizes_wh: Tensor, count: int) -> Tensor:
@@ -52,7 +49,7 @@ def fit_anchors(sizes_wh: Tensor, count: int) -> Tensor:
     points = sizes_wh.cpu().double().clamp(min=MIN_SIDE_PX).log()
     quantiles = (torch.arange(count) + 0.5) / count
     centres = points[points.sum(1).argsort(stable=True)[(quantiles * len(points)).long()]]
-    for _ in range(MAX_ROUNDS):
+    for _ in range(KMEANS_ROUNDS):
         nearest = torch.cdist(points, centres).argmin(1)
         members = nearest.bincount(minlength=count)[:, None]
         means = torch.zeros_like(centres).index_add_(0, nearest, points) / members
@@ -63,7 +60,17 @@ def fit_anchors(sizes_wh: Tensor, count: int) -> Tensor:
 
 
 class AnchorHead(nn.Module):
-    """A head that gives logits (batch, priors, 5 + classes). Priors run over levels, then rows, columns and anchors."""
+    """A head that gives logits (batch, priors, 5 + classes).
+
+    A prior is one anchor at one cell. Priors are ordered by level, row, column and anchor.
+
+    Args:
+        channels: The width of each level's map.
+        strides: Each level's stride.
+        num_classes: The number of classes.
+        anchors_wh: Each level's three anchors, in pixels. Without them, `fit` always chooses the anchors.
+        implicit: Whether to add YOLOv7's learned shift and scale to each output layer.
+    """
 
     anchors_wh: Tensor  # (levels, 3, 2), in pixels.
 
@@ -75,7 +82,6 @@ class AnchorHead(nn.Module):
         anchors_wh: AnchorSizes | None = None,
         implicit: bool = False,
     ) -> None:
-        """Without `anchors_wh`, `fit` always replaces the anchors. `implicit` adds YOLOv7's learned vectors."""
         super().__init__()
         self.strides = tuple(strides)
         self.num_classes = num_classes
@@ -90,8 +96,12 @@ class AnchorHead(nn.Module):
         return torch.cat([level.reshape(level.shape[0], -1, 5 + self.num_classes) for level in levels], 1)
 
     def fit(self, sizes_wh: Tensor) -> None:
+        """Fit the anchors to these (n, 2) box sizes, unless the given anchors already suit nearly all of them."""
+        if not len(sizes_wh):
+            return
         anchors_wh = self.anchors_wh.view(-1, 2)
-        if len(sizes_wh) and (self.always_fit or not suit_nearly_all(sizes_wh.to(anchors_wh), anchors_wh)):
+        suited_share = suits(sizes_wh.to(anchors_wh), anchors_wh).any(1).double().mean()
+        if self.always_fit or suited_share < MIN_SUITED_SHARE:
             anchors_wh.copy_(fit_anchors(sizes_wh, len(anchors_wh)))
 
     def grids_hw(self, size_hw: SizeHW) -> list[SizeHW]:
@@ -143,9 +153,9 @@ def _output_layer(channels: int, stride: int, num_classes: int) -> nn.Conv2d:
 class Matches(NamedTuple):
     """Pairs of an object and a prior of its image, ordered by image. A prior may occur several times."""
 
-    target: Tensor
+    target: Tensor  # Index into the batch's objects.
     level: Tensor
-    prior: Tensor
+    prior: Tensor  # Index into one image's priors.
 
 
 def candidates(head: AnchorHead, targets: Targets, size_hw: SizeHW) -> Matches:
@@ -166,15 +176,15 @@ def candidates(head: AnchorHead, targets: Targets, size_hw: SizeHW) -> Matches:
 
 
 def _cell_and_neighbour(position: Tensor, cells: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The last says whether there is a nearer neighbour: not from a cell's very middle, nor beyond the map."""
+    """Return each position's cell, the nearer neighbour, and whether that exists. A cell's very middle has none."""
     cell = position.long().clamp(0, cells - 1)
     neighbour = cell + (position - cell - 0.5).sign().long()
     return cell, neighbour, (neighbour != cell) & (neighbour >= 0) & (neighbour < cells)
 
 
 @torch.no_grad()
-def cheapest(pool: Matches, logits: Tensor, priors: Tensor, targets: Targets) -> Matches:
-    """Filter as YOLOv7 does: an image's objects share out its candidates by how well each predicts them."""
+def simota(pool: Matches, logits: Tensor, priors: Tensor, targets: Targets) -> Matches:
+    """Filter the candidates by SimOTA, as YOLOv7 does: each object keeps those that predict it at the lowest cost."""
     image = targets.image_index[pool.target]
     predicted, priors = logits[image, pool.prior].float(), priors[pool.prior]
     boxes_xyxy = box_convert(decode_boxes(predicted, priors) * priors[:, 4:], "cxcywh", "xyxy")
@@ -183,30 +193,30 @@ def cheapest(pool: Matches, logits: Tensor, priors: Tensor, targets: Targets) ->
     score_logits = scores.logit(eps=1e-7)
     class_costs = F.softplus(score_logits).sum(1) - score_logits.T
 
-    owner = torch.full_like(pool.target, -1)
+    assigned = torch.full_like(pool.target, -1)
     images = torch.arange(len(logits) + 1, device=image.device, dtype=image.dtype)
     target_ends, pool_ends = (torch.searchsorted(x.contiguous(), images).tolist() for x in (targets.image_index, image))
     for index in range(len(logits)):
         objects, pooled = slice(*target_ends[index : index + 2]), slice(*pool_ends[index : index + 2])
         if pooled.start < pooled.stop:
             ious = box_iou(targets.boxes[objects].float(), boxes_xyxy[pooled])
-            costs = class_costs[targets.class_ids[objects], pooled] - IOU_COST * (ious + 1e-8).log()
-            owner[pooled] = _share_out(ious, costs, objects.start)
-    (kept,) = (owner >= 0).nonzero(as_tuple=True)
-    return Matches(owner[kept], pool.level[kept], pool.prior[kept])
+            costs = class_costs[targets.class_ids[objects], pooled] - SIMOTA_IOU_GAIN * (ious + 1e-8).log()
+            assigned[pooled] = _dynamic_k_matching(ious, costs, objects.start)
+    (kept,) = (assigned >= 0).nonzero(as_tuple=True)
+    return Matches(assigned[kept], pool.level[kept], pool.prior[kept])
 
 
-def _share_out(ious: Tensor, costs: Tensor, first_target: int) -> Tensor:
-    """Turn (objects, candidates) values into each candidate's object, or -1."""
-    most = min(BEST_IOUS, ious.shape[1])
-    wanted = ious.topk(most).values.sum(1, keepdim=True).floor().clamp(min=1)
+def _dynamic_k_matching(ious: Tensor, costs: Tensor, first_target: int) -> Tensor:
+    """Turn (objects, candidates) IoUs and costs into each candidate's object, or -1 for none."""
+    max_k = min(SIMOTA_BEST_IOUS, ious.shape[1])
+    dynamic_k = ious.topk(max_k).values.sum(1, keepdim=True).floor().clamp(min=1)
     # Stable, because a prior that two objects put in the pool ties with itself.
-    ranked = costs.argsort(stable=True)[:, :most]
-    keeps = torch.zeros_like(costs, dtype=torch.uint8)
-    keeps.scatter_(1, ranked, (torch.arange(most, device=costs.device) < wanted).byte())
-    keepers = keeps.sum(0)
-    owner = first_target + torch.where(keepers > 1, costs.argmin(0), keeps.argmax(0))
-    return owner.where(keepers > 0, -1)
+    ranked = costs.argsort(stable=True)[:, :max_k]
+    selected = torch.zeros_like(costs, dtype=torch.uint8)
+    selected.scatter_(1, ranked, (torch.arange(max_k, device=costs.device) < dynamic_k).byte())
+    selections = selected.sum(0)
+    assigned = first_target + torch.where(selections > 1, costs.argmin(0), selected.argmax(0))
+    return assigned.where(selections > 0, -1)
 
 
 class AnchorDetector(DenseDetector):
@@ -222,6 +232,7 @@ class AnchorDetector(DenseDetector):
         """Return the head's maps, finest first."""
 
     def positives(self, pool: Matches, logits: Tensor, priors: Tensor, targets: Targets) -> Matches:
+        """Choose the positives among the candidates. YOLOv5 keeps them all."""
         return pool
 
     def box_error(self, ciou: Tensor, predicted_xywh: Tensor, wanted_xywh: Tensor) -> Tensor:
@@ -256,9 +267,7 @@ class AnchorDetector(DenseDetector):
         class_error = F.binary_cross_entropy_with_logits(predicted[:, OBJECTNESS + 1 :], labels, reduction="none")
         share_of_level = 1 / matches.level.bincount()[matches.level]
         # A prior with several objects aims at the best fit. The originals keep whichever is written last.
-        quality = (
-            ciou.new_zeros(batch * prior_count).scatter_reduce(0, rows, ciou.detach(), "amax").view(batch, prior_count)
-        )
+        quality = ciou.new_zeros(batch * prior_count).scatter_reduce(0, rows, ciou.detach(), "amax").view(batch, -1)
 
         terms = [
             BOX_GAIN * (share_of_level * self.box_error(ciou, predicted_xywh, wanted_xywh)).sum(),

@@ -12,7 +12,10 @@ from rsrepro.models.blocks.common import NECK_WIDTHS, BlockMaker, WeightedConcat
 
 
 class BifpnConcat(nn.Module):
-    """No convolution follows, so the head is as wide as both maps. Only that gives the printed size."""
+    """BiFPN's weighted concatenation of the backbone's map and the neck's.
+
+    No convolution follows, so the head is as wide as both maps. Only that gives the printed size.
+    """
 
     def __init__(self, backbone_channels: int, neck_channels: int) -> None:
         super().__init__()
@@ -31,9 +34,9 @@ def ipfa(in_channels: int, out_channels: int) -> nn.Module:
 
 
 def eucb(in_channels: int, out_channels: int) -> nn.Module:
-    """Put EUCB's layers before a strided convolution. EUCB upsamples, and FFR-YOLO does not say how it reduces.
+    """Put the layers of the efficient up-convolution block (EUCB) before a strided convolution.
 
-    Its layers in front of the stock strided convolution fit both that paper's text and its printed size.
+    EUCB upsamples, and FFR-YOLO does not say how it downsamples. This form fits that paper's text and its printed size.
     """
     return nn.Sequential(_eucb_layers(in_channels), modules.Conv(in_channels, out_channels, 3, 2))
 
@@ -56,7 +59,7 @@ class EucbTopDown(nn.Module):
 
 
 class Lgag(nn.Module):
-    """The neck's map plays the decoder's: it gates the backbone's map, which is then added to it."""
+    """The large-kernel grouped attention gate. It gates the backbone's map by both maps, and adds it to the neck's."""
 
     def __init__(self, backbone_channels: int, neck_channels: int) -> None:
         super().__init__()
@@ -74,7 +77,7 @@ class Lgag(nn.Module):
 
 
 def _eucb_layers(channels: int) -> nn.Module:
-    """The authors also shuffle with as many groups as channels, which changes nothing."""
+    """Make EUCB's layers after its upsampling. Its channel shuffle has one channel a group, and changes nothing."""
     depthwise = _conv(channels, channels, 3, groups=channels, bias=False)
     return nn.Sequential(depthwise, nn.BatchNorm2d(channels), nn.ReLU(inplace=True), _conv(channels, channels, 1))
 
@@ -105,7 +108,10 @@ class Pointwise(nn.Module):
 
 
 class Sdfm(nn.Module):
-    """Without the three 3×3 blocks that the authors first run on each input, which the printed size rules out."""
+    """The superficial detail fusion module, which blends two maps by a local and a global gate.
+
+    Its authors first run three 3×3 blocks on each input. FFR-YOLO's printed size rules those out.
+    """
 
     def __init__(self, backbone_channels: int, neck_channels: int) -> None:
         super().__init__()

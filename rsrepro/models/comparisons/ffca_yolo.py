@@ -19,19 +19,22 @@ class Fem(nn.Module):
 
     def __init__(self, channels: int) -> None:
         super().__init__()
-        q, relu = channels // 8, nn.ReLU(inplace=True)
-        plain = nn.Sequential(modules.Conv(channels, 2 * q, act=relu), modules.Conv(2 * q, 2 * q, 3, act=False))
+        unit = channels // 8
+        relu = nn.ReLU(inplace=True)
+        plain = nn.Sequential(
+            modules.Conv(channels, 2 * unit, act=relu), modules.Conv(2 * unit, 2 * unit, 3, act=False)
+        )
         dilated = [
             nn.Sequential(
-                modules.Conv(channels, q, act=relu),
-                modules.Conv(q, 3 * q // 2, strip, act=relu),
-                modules.Conv(3 * q // 2, 2 * q, strip[::-1], act=relu),
-                modules.Conv(2 * q, 2 * q, 3, d=5, act=False),
+                modules.Conv(channels, unit, act=relu),
+                modules.Conv(unit, 3 * unit // 2, strip, act=relu),
+                modules.Conv(3 * unit // 2, 2 * unit, strip[::-1], act=relu),
+                modules.Conv(2 * unit, 2 * unit, 3, d=5, act=False),
             )
             for strip in ((1, 3), (3, 1))
         ]
         self.paths = nn.ModuleList([plain, *dilated])
-        self.mix = modules.Conv(6 * q, channels, act=False)
+        self.mix = modules.Conv(6 * unit, channels, act=False)
         self.bypass = modules.Conv(channels, channels, act=False)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -72,6 +75,8 @@ class Scam(nn.Module):
 
 
 class FfcaYolo(AnchorDetector):
+    """A YOLOv5 with levels at strides 4, 8 and 16, and with FEM, FFM and SCAM in its neck."""
+
     def __init__(self, num_classes: int, recipe: Recipe) -> None:
         super().__init__(AnchorHead(HEAD_CHANNELS, (4, 8, 16), num_classes), recipe.imgsz)
         self.stage2 = nn.Sequential(modules.Conv(3, 48, 6, 2, 2), modules.Conv(48, 96, 3, 2), modules.C3(96, 96, 4))

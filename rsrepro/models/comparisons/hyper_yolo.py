@@ -38,7 +38,7 @@ class MaNet(nn.Module):
 
 
 class Hypergraph(nn.Module):
-    """Each position gains a mean over its neighbours' neighbours. Neighbours are close in features, not in space."""
+    """A hypergraph convolution, which adds to each position a mean over its neighbours' neighbours in feature space."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()
@@ -57,12 +57,14 @@ class Hypergraph(nn.Module):
 
 
 def _neighbours(points: Tensor) -> Tensor:
-    """Return (batch, n, n) ones and zeros. That is 25 MB an image at 800 px, so it is made once and reused."""
+    """Mark the pairs of points that are close, as (batch, n, n). That is 25 MB at 800 px, so the work is in place."""
     squares = points.square().sum(2, keepdim=True)
     return torch.baddbmm(squares, points, points.mT, alpha=-2).add_(squares.mT).lt_(NEIGHBOUR_DISTANCE**2)
 
 
-class Body(nn.Module):
+class HyperBody(nn.Module):
+    """The backbone, and a neck that collects five levels at stride 16 and scatters the result to three."""
+
     def __init__(self) -> None:
         super().__init__()
         self.stages = nn.ModuleList([modules.Conv(3, 16, 3, 2)])
@@ -91,4 +93,4 @@ class Body(nn.Module):
 
 
 def hyper_yolo(num_classes: int, recipe: Recipe) -> YoloDetector:
-    return YoloDetector(Body(), DetectV8((64, 128, 256), (8, 16, 32), num_classes), recipe)
+    return YoloDetector(HyperBody(), DetectV8((64, 128, 256), (8, 16, 32), num_classes), recipe)

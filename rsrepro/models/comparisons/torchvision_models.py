@@ -22,11 +22,11 @@ from rsrepro.models.nms import MIN_CONFIDENCE, NMS_IOU
 from rsrepro.studies.recipe import Recipe
 from rsrepro.utils import GREY
 
-CHANNELS = [512, 1024, 512, 256, 256, 256]
-ASPECT_RATIOS = [[2], [2, 3], [2, 3], [2, 3], [2], [2]]
-SCALES = [0.07, 0.15, 0.33, 0.51, 0.69, 0.87, 1.05]
-SIDE_300 = 300
-STEPS_300 = (8, 16, 32, 64, 100, 300)
+SSD_CHANNELS = [512, 1024, 512, 256, 256, 256]
+SSD_ASPECT_RATIOS = [[2], [2, 3], [2, 3], [2, 3], [2], [2]]
+SSD_SCALES = [0.07, 0.15, 0.33, 0.51, 0.69, 0.87, 1.05]
+SSD300_SIDE = 300
+SSD300_STRIDES = (8, 16, 32, 64, 100, 300)
 
 
 class Standardise(nn.Module):
@@ -45,7 +45,7 @@ class Standardise(nn.Module):
 
 
 def per_image(targets: Targets, batch: int) -> list[dict[str, Tensor]]:
-    """Split the targets by image, with label 0 for the background. Boxes without area have no logarithm, and go."""
+    """Split the targets by image. Label 0 is the background. Boxes without area cannot be encoded, and are dropped."""
     has_area = (targets.boxes[:, 2:] > targets.boxes[:, :2]).all(1)
     counts = targets.image_index[has_area].bincount(minlength=batch).tolist()
     boxes, labels = targets.boxes[has_area].float(), targets.class_ids[has_area] + 1
@@ -71,16 +71,16 @@ class Ssd(DenseDetector):
 
     sizes_wh: Tensor  # Of each level's default boxes in turn, as shares of the side.
 
-    def __init__(self, num_classes: int, side: int, steps: Sequence[float] | None = None) -> None:
+    def __init__(self, num_classes: int, side: int, strides: Sequence[float] | None = None) -> None:
         super().__init__()
         self.side = side
-        self.steps = steps or [side / cells for cells in _map_sides(side)]
+        self.strides = strides or [side / cells for cells in _map_sides(side)]
         backbone = ssd.SSDFeatureExtractorVGG(vgg16_features(), highres=False)
         for block in backbone.extra[-2:]:
             block.insert(2, PadToThree())
-        generator = DefaultBoxGenerator(ASPECT_RATIOS, scales=SCALES)
+        generator = DefaultBoxGenerator(SSD_ASPECT_RATIOS, scales=SSD_SCALES)
         self.boxes_per_cell = generator.num_anchors_per_location()
-        head = ssd.SSDHead(CHANNELS, self.boxes_per_cell, num_classes + 1)
+        head = ssd.SSDHead(SSD_CHANNELS, self.boxes_per_cell, num_classes + 1)
         self.standardise = Standardise()
         self.stock = ssd.SSD(backbone, generator, (side, side), num_classes + 1, head=head)
         self.register_buffer("sizes_wh", torch.cat(generator._wh_pairs).clamp(max=1), persistent=False)
@@ -93,9 +93,9 @@ class Ssd(DenseDetector):
         """Return the default boxes, as xyxy pixels of the input."""
         levels = []
         sizes = (self.sizes_wh.float() * self.side).split(self.boxes_per_cell)
-        for height, width, step, sizes_wh in zip(*map(_map_sides, size_hw), self.steps, sizes, strict=True):
-            x = (torch.arange(width, device=sizes_wh.device)[:, None] + 0.5) * step
-            y = (torch.arange(height, device=sizes_wh.device)[:, None, None] + 0.5) * step
+        for height, width, stride, sizes_wh in zip(*map(_map_sides, size_hw), self.strides, sizes, strict=True):
+            x = (torch.arange(width, device=sizes_wh.device)[:, None] + 0.5) * stride
+            y = (torch.arange(height, device=sizes_wh.device)[:, None, None] + 0.5) * stride
             levels.append(torch.stack(torch.broadcast_tensors(x, y, *sizes_wh.unbind(1)), -1).view(-1, 4))
         return box_convert(torch.cat(levels), "cxcywh", "xyxy")
 
@@ -112,29 +112,29 @@ class Ssd(DenseDetector):
         return torch.stack([terms["bbox_regression"], terms["classification"], defaults.new_zeros(())]) * batch
 
     def decode(self, outputs: Sequence[Tensor], size_hw: SizeHW) -> tuple[Tensor, Tensor]:
-        # The coder takes a row of changes for each default box, so the images go side by side in that row.
-        changes = outputs[0].float().transpose(0, 1).flatten(1)
-        boxes_xyxy = self.stock.box_coder.decode_single(changes, self.default_boxes(size_hw))
+        # The coder takes a row of deltas for each default box, so the images go side by side in that row.
+        deltas = outputs[0].float().transpose(0, 1).flatten(1)
+        boxes_xyxy = self.stock.box_coder.decode_single(deltas, self.default_boxes(size_hw))
         return boxes_xyxy.unflatten(1, (-1, 4)).transpose(0, 1), outputs[1].float().softmax(-1)[..., 1:]
 
 
 class Ssd300(Ssd):
-    """Scales the input's longer side to 300 px and pads the other, so that objects keep their shape."""
+    """SSD at 300 px. It scales the input's longer side and pads the other, so that objects keep their shape."""
 
     def __init__(self, num_classes: int) -> None:
-        super().__init__(num_classes, SIDE_300, STEPS_300)
+        super().__init__(num_classes, SSD300_SIDE, SSD300_STRIDES)
 
     def forward(self, images: Tensor) -> list[Tensor]:
         longer = max(images.shape[2:])
         square = F.pad(images, (0, longer - images.shape[3], 0, longer - images.shape[2]), value=GREY / 255)
-        return super().forward(F.interpolate(square, (SIDE_300, SIDE_300), mode="bilinear"))
+        return super().forward(F.interpolate(square, (SSD300_SIDE, SSD300_SIDE), mode="bilinear"))
 
     def default_boxes(self, size_hw: SizeHW) -> Tensor:
-        return super().default_boxes((SIDE_300, SIDE_300)) * (max(size_hw) / SIDE_300)
+        return super().default_boxes((SSD300_SIDE, SSD300_SIDE)) * (max(size_hw) / SSD300_SIDE)
 
 
 class PadToThree(nn.Module):
-    """Lets an unpadded 3 x 3 convolution read the maps of inputs under 288 px, and leaves larger maps alone."""
+    """A layer that pads maps under 3×3, which inputs under 288 px give, for an unpadded convolution after it."""
 
     def forward(self, x: Tensor) -> Tensor:
         rows, columns = (max(3 - side, 0) for side in x.shape[2:])
@@ -142,6 +142,7 @@ class PadToThree(nn.Module):
 
 
 def _map_sides(side: int) -> list[int]:
+    """Return the number of cells along one side of each of SSD's six maps."""
     first = math.ceil(side // 4 / 2)
     second = first // 2
     third = math.ceil(second / 2)
@@ -158,7 +159,7 @@ def ssd300(num_classes: int, recipe: Recipe) -> Ssd:
 
 
 class FasterRcnn(Detector):
-    """`forward` stops at the proposal head, because the regions to examine depend on the targets.
+    """Faster R-CNN. Its `forward` stops at the proposal head, because the sampled regions depend on the targets.
 
     The box term covers both stages, and the third term is the proposals' objectness.
     """
@@ -170,50 +171,50 @@ class FasterRcnn(Detector):
         self.backbone, self.rpn, self.roi_heads = stock.backbone, stock.rpn, stock.roi_heads
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        """Return the feature maps, then an objectness map for each, then a map of box changes for each."""
+        """Return the feature maps, then an objectness map for each, then a map of box deltas for each."""
         features = self.backbone(self.standardise(images))
         maps = [features] if isinstance(features, Tensor) else list(features.values())
-        objectness, changes = self.rpn.head(maps)
-        return [*maps, *objectness, *changes]
+        objectness, deltas = self.rpn.head(maps)
+        return [*maps, *objectness, *deltas]
 
     def loss(self, outputs: Sequence[Tensor], targets: Targets, size_hw: SizeHW) -> Tensor:
         batch = len(outputs[0])
         objects = per_image(targets, batch)
-        anchors, objectness, changes, proposals = self._propose(outputs, size_hw)
+        anchors, objectness, deltas, proposals = self._propose(outputs, size_hw)
         labels, boxes = self.rpn.assign_targets_to_anchors(anchors, objects)
-        wanted_changes = self.rpn.box_coder.encode(boxes, anchors)
-        objectness_loss, proposal_loss = self.rpn.compute_loss(objectness, changes, labels, wanted_changes)
+        target_deltas = self.rpn.box_coder.encode(boxes, anchors)
+        objectness_loss, proposal_loss = self.rpn.compute_loss(objectness, deltas, labels, target_deltas)
 
-        regions, _, labels, wanted_changes = self.roi_heads.select_training_samples(proposals, objects)
-        class_loss, box_loss = fastrcnn_loss(*self._examine(outputs, regions, size_hw), labels, wanted_changes)
+        regions, _, labels, target_deltas = self.roi_heads.select_training_samples(proposals, objects)
+        class_loss, box_loss = fastrcnn_loss(*self._second_stage(outputs, regions, size_hw), labels, target_deltas)
         return torch.stack([box_loss + proposal_loss, class_loss, objectness_loss]) * batch
 
     def detect(self, outputs: Sequence[Tensor], size_hw: SizeHW) -> list[Tensor]:
         *_, regions = self._propose(outputs, size_hw)
-        class_logits, changes = self._examine(outputs, regions, size_hw)
+        class_logits, deltas = self._second_stage(outputs, regions, size_hw)
         self.roi_heads.detections_per_img = self.max_det
-        found = self.roi_heads.postprocess_detections(class_logits, changes, regions, [size_hw] * len(regions))
+        found = self.roi_heads.postprocess_detections(class_logits, deltas, regions, [size_hw] * len(regions))
         return [torch.column_stack([boxes, scores, labels - 1]) for boxes, scores, labels in zip(*found, strict=True)]
 
     def _propose(self, outputs: Sequence[Tensor], size_hw: SizeHW) -> tuple[list[Tensor], Tensor, Tensor, list[Tensor]]:
-        """Return each image's anchors, all their objectness logits and box changes, and each image's proposals."""
+        """Return each image's anchors, all their objectness logits and box deltas, and each image's proposals."""
         levels, sizes = len(outputs) // 3, [size_hw] * len(outputs[0])
         head_maps = [output.float() for output in outputs[levels:]]
         anchors = self.rpn.anchor_generator(ImageList(torch.empty(0, *size_hw), sizes), head_maps[:levels])
-        objectness, changes = concat_box_prediction_layers(head_maps[:levels], head_maps[levels:])
-        boxes = self.rpn.box_coder.decode(changes.detach(), anchors).view(len(sizes), -1, 4)
+        objectness, deltas = concat_box_prediction_layers(head_maps[:levels], head_maps[levels:])
+        boxes = self.rpn.box_coder.decode(deltas.detach(), anchors).view(len(sizes), -1, 4)
         anchors_per_level = [level[0].numel() for level in head_maps[:levels]]
         proposals, _ = self.rpn.filter_proposals(boxes, objectness, sizes, anchors_per_level)
-        return anchors, objectness, changes, proposals
+        return anchors, objectness, deltas, proposals
 
-    def _examine(self, outputs: Sequence[Tensor], regions: list[Tensor], size_hw: SizeHW) -> tuple[Tensor, Tensor]:
-        """Return the regions' class logits and box changes, computed in the precision that `forward` ran in."""
+    def _second_stage(self, outputs: Sequence[Tensor], regions: list[Tensor], size_hw: SizeHW) -> tuple[Tensor, Tensor]:
+        """Return the regions' class logits and box deltas, computed in the precision that `forward` ran in."""
         maps = {str(level): outputs[level] for level in range(len(outputs) // 3)}
         dtype = outputs[-1].dtype
         with torch.autocast(outputs[0].device.type, dtype, enabled=dtype != torch.float32):
             pooled = self.roi_heads.box_roi_pool(maps, regions, [size_hw] * len(regions))
-            class_logits, changes = self.roi_heads.box_predictor(self.roi_heads.box_head(pooled))
-        return class_logits.float(), changes.float()
+            class_logits, deltas = self.roi_heads.box_predictor(self.roi_heads.box_head(pooled))
+        return class_logits.float(), deltas.float()
 
 
 def faster_rcnn_vgg16(num_classes: int, recipe: Recipe) -> FasterRcnn:

@@ -19,7 +19,7 @@ from rsrepro.studies.recipe import Recipe
 
 # Layers of yolov5n.yaml, with their widths.
 BACKBONE_BLOCKS = {2: 32, 4: 64, 6: 128, 8: 256}
-ENLARGEMENTS = {11: 128, 15: 64}
+UPSAMPLERS = {11: 128, 15: 64}
 
 STRIDE_4_LEVEL = [  # Layers 18 to 24. As everywhere in that file, widths are four times the n scale's.
     [-1, 1, "Conv", [128, 1, 1]],
@@ -45,7 +45,7 @@ def yolo_tla(num_classes: int, recipe: Recipe) -> Detector:
 def yolo_drs(num_classes: int, recipe: Recipe) -> Detector:
     """Upsample by transposed convolutions. Multi-scale attention stands in for LEC, whose layers are unknown."""
     detector: Any = _from_yaml(num_classes, recipe, read_config("yolov5n.yaml", folder=None))
-    for index, width in ENLARGEMENTS.items():
+    for index, width in UPSAMPLERS.items():
         detector.body.layers[str(index)] = nn.ConvTranspose2d(width, width, 2, 2)
     return _with_attention(detector, MultiScaleAttention)
 

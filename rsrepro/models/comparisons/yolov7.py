@@ -1,6 +1,6 @@
 """Define YOLOv7-tiny (Wang, Bochkovskiy and Liao, 2023), and a stand-in for MS-YOLOv7 (Drones 7(3) 188).
 
-Its pooling module, SPPFS, is not built: nothing that we could read gives its structure.
+MS-YOLOv7's pooling module, SPPFS, is not built: nothing that we could read gives its structure.
 """
 
 from collections.abc import Sequence
@@ -14,14 +14,13 @@ from torchvision.ops import Permute
 from rsrepro.models._ultralytics import modules, torch_utils
 from rsrepro.models.blocks.attention import CBAM
 from rsrepro.models.blocks.common import upsample
-from rsrepro.models.comparisons.anchors import AnchorDetector, AnchorHead, Matches, cheapest
+from rsrepro.models.comparisons.anchors import AnchorDetector, AnchorHead, Matches, simota
 from rsrepro.models.detector import SizeHW, Targets
 from rsrepro.models.nms import MAX_CANDIDATES, MIN_CONFIDENCE
 from rsrepro.studies.recipe import Recipe
 from rsrepro.utils import MAX_DETECTIONS
 
-SIGMA = 0.5
-
+SOFT_NMS_SIGMA = 0.5
 ANCHORS_WH = (
     ((10, 13), (16, 30), (33, 23)),
     ((30, 61), (62, 45), (59, 119)),
@@ -31,9 +30,9 @@ BACKBONE_CHANNELS = (64, 128, 256, 512)
 
 
 def soft_nms(boxes_xyxy: Tensor, scores: Tensor, max_det: int = MAX_DETECTIONS) -> list[Tensor]:
-    """Do as `nms`, but each kept box multiplies the scores of its class by exp(−IoU² / σ).
+    """Run Gaussian Soft-NMS, in which each kept box multiplies the scores of its class by exp(−IoU² / σ).
 
-    The images advance together, one kept box a round.
+    The arguments and the result are those of `nms`. Each round keeps one box of every image.
     """
     num_classes = scores.shape[2]
     scores = scores.flatten(1).nan_to_num(0.0)
@@ -54,13 +53,13 @@ def soft_nms(boxes_xyxy: Tensor, scores: Tensor, max_det: int = MAX_DETECTIONS) 
             break
         shared = (torch.minimum(boxes[2:], box[2:]) - torch.maximum(boxes[:2], box[:2])).clamp(min=0).prod(0)
         ious = shared / (areas + areas[image, best, None] - shared).clamp(min=1e-9)
-        decay = (ious.square() / -SIGMA).exp().where(class_ids == class_id[:, None], 1.0)
+        decay = (ious.square() / -SOFT_NMS_SIGMA).exp().where(class_ids == class_id[:, None], 1.0)
         scores = (scores * decay).scatter(1, best[:, None], 0.0)
     return [rows[rows[:, 4] > MIN_CONFIDENCE] for rows in torch.stack(rounds, 1)]
 
 
 class Elan(nn.Module):
-    """Two projections, a chain of two 3 x 3 convolutions on one of them, and a mix of all four."""
+    """Two projections, a chain of two 3×3 convolutions on one of them, and a mix of all four."""
 
     def __init__(self, in_channels: int, hidden: int, out_channels: int, act: nn.Module) -> None:
         super().__init__()
@@ -93,6 +92,8 @@ class Pyramid(nn.Module):
 
 
 class TopDown(nn.Module):
+    """One step down the neck, which joins a backbone map with the upsampled coarser level."""
+
     def __init__(self, channels: int, act: nn.Module) -> None:
         super().__init__()
         self.lateral = modules.Conv(2 * channels, channels, act=act)
@@ -104,6 +105,8 @@ class TopDown(nn.Module):
 
 
 class BottomUp(nn.Module):
+    """One step up the neck, which joins a top-down map with the downsampled finer level."""
+
     def __init__(self, channels: int, act: nn.Module) -> None:
         super().__init__()
         self.from_below = modules.Conv(channels // 2, channels, 3, 2, act=act)
@@ -140,7 +143,7 @@ class Yolov7(AnchorDetector):
         return [widen(x) for widen, x in zip(self.widen, maps, strict=True)]
 
     def positives(self, pool: Matches, logits: Tensor, priors: Tensor, targets: Targets) -> Matches:
-        return cheapest(pool, logits, priors, targets)
+        return simota(pool, logits, priors, targets)
 
 
 def yolov7_tiny(num_classes: int, recipe: Recipe) -> Yolov7:
@@ -151,11 +154,14 @@ def yolov7_tiny(num_classes: int, recipe: Recipe) -> Yolov7:
 
 
 def swin_pair(channels: int) -> nn.Sequential:
+    """Make two Swin Transformer blocks, of which the second has shifted windows."""
     blocks = [SwinTransformerBlock(channels, 4, [7, 7], [shift, shift]) for shift in (0, 3)]
     return nn.Sequential(Permute([0, 2, 3, 1]), *blocks, Permute([0, 3, 1, 2]))
 
 
 class MsYolov7(Yolov7):
+    """YOLOv7-tiny with a stride-4 level, Swin blocks at stride 16, CBAM before each output, and Soft-NMS."""
+
     def __init__(self, num_classes: int, recipe: Recipe) -> None:
         head = AnchorHead(BACKBONE_CHANNELS, (4, 8, 16, 32), num_classes, implicit=True)
         super().__init__(head, recipe.imgsz, nn.Mish())

@@ -7,7 +7,14 @@ from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
 from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
-from rsrepro.models.comparisons.torchvision_models import ASPECT_RATIOS, SCALES, Ssd, Ssd300, faster_rcnn_r18, per_image
+from rsrepro.models.comparisons.torchvision_models import (
+    SSD_ASPECT_RATIOS,
+    SSD_SCALES,
+    Ssd,
+    Ssd300,
+    faster_rcnn_r18,
+    per_image,
+)
 from rsrepro.models.detector import Targets
 from rsrepro.studies.recipe import Recipe
 
@@ -65,7 +72,7 @@ def test_ssd_has_torchvisions_loss_and_boxes():
 
 
 def stock_boxes(side, cells, steps=None):
-    generator = DefaultBoxGenerator(ASPECT_RATIOS, scales=SCALES, steps=steps)
+    generator = DefaultBoxGenerator(SSD_ASPECT_RATIOS, scales=SSD_SCALES, steps=steps)
     return generator(ImageList(torch.empty(0, side, side), [(side, side)]), [torch.empty(n, n) for n in cells])[0]
 
 
