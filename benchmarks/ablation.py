@@ -19,7 +19,7 @@ from rsrepro.launch.worker import keep_freed_memory
 from rsrepro.runs.requests import statuses
 from rsrepro.splits.export import export_yolo
 from rsrepro.splits.make import make_split
-from rsrepro.splits.subset import subset
+from rsrepro.splits.split import take_fraction
 from rsrepro.studies.plan import plan
 from rsrepro.studies.request import RunSpec
 from rsrepro.training.job import Resources
@@ -67,7 +67,7 @@ def stock(spec: RunSpec, data_yaml: Path, options: dict[str, Any], ended: EpochE
 def projections(arguments: argparse.Namespace, paper: str, folder: Path) -> Iterator[Projection]:
     workspace, cores, on_gpu = Workspace.open(folder / "work", create=True), usable_cores(), arguments.device != "cpu"
     whole = make_split(workspace, "nwpu", arguments.source).split
-    split = subset(whole, arguments.fraction)
+    split = take_fraction(whole, arguments.fraction)
     # Without warm-up and with mosaic left on, the first epochs are like the bulk of a long run.
     settings = {"close_mosaic": 0, "warmup_epochs": 0, "fraction": arguments.fraction}
     settings |= {"imgsz": arguments.imgsz} if arguments.imgsz else {}

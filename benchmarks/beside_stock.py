@@ -22,9 +22,8 @@ from rsrepro.metrics.detections import Detections, Labels
 from rsrepro.metrics.scoring import accuracy
 from rsrepro.runs.folder import RunFolder
 from rsrepro.splits.export import export_yolo
-from rsrepro.splits.split import Split
+from rsrepro.splits.split import Split, take_fraction
 from rsrepro.splits.store import load_split
-from rsrepro.splits.subset import subset
 from rsrepro.studies.request import RunSpec
 from rsrepro.training.cohort import train_cohort
 from rsrepro.training.job import Resources
@@ -84,7 +83,7 @@ def main() -> None:
     choices = {"seeds": [arguments.seed], "models": arguments.model, "settings": settings}
     specs = api.plan(arguments.study, workspace=workspace.root, **choices).run_specs()
     whole = load_split(workspace, specs[0].split_id)
-    split = subset(whole, arguments.fraction)
+    split = take_fraction(whole, arguments.fraction)
     if "stock" in arguments.side:
         with tempfile.TemporaryDirectory() as folder:
             data_yaml = export_yolo(workspace, replace(split, info=whole.info), Path(folder) / "data")

@@ -15,8 +15,8 @@ import torch
 
 from rsrepro.errors import UserError, is_full_disk
 from rsrepro.models.patches import PatchGuard
+from rsrepro.splits.split import take_fraction
 from rsrepro.splits.store import load_split
-from rsrepro.splits.subset import subset
 from rsrepro.studies.recipe import LOADER_KEYS
 from rsrepro.studies.request import RunSpec
 from rsrepro.training.batches import Batch, Batches, BatchIndex, load_batches
@@ -54,7 +54,7 @@ def train_cohort(
     if device.type == "cuda":
         torch.cuda.set_device(device)
     torch.set_num_threads(resources.threads)
-    split = subset(load_split(workspace, specs[0].split_id), recipe.fraction)
+    split = take_fraction(load_split(workspace, specs[0].split_id), recipe.fraction)
     batches = Batches(split, recipe, specs[0].seed, workspace.cache, resources.workers + 1)
 
     with ExitStack() as exits:
