@@ -4,7 +4,11 @@ import os
 import subprocess
 import sys
 
+import pytest
+
+from rsrepro.datasets.images import inspect_image
 from rsrepro.datasets.synthetic import write_scenes
+from rsrepro.errors import UserError
 
 WATCHER = """
 import os, sys
@@ -47,3 +51,11 @@ def test_nothing_reaches_out_installs_or_touches_the_users_settings(tmp_path):
     assert set((tmp_path / "log").read_text().splitlines()) == {"ultralytics was imported"}
     assert list(settings.parent.iterdir()) == [settings]
     assert "outdated" in settings.read_text()
+
+
+def test_after_loading_ultralytics_a_file_that_is_no_image_is_still_called_so(tmp_path):
+    import rsrepro.models._ultralytics  # noqa: F401
+
+    (tmp_path / "notes.jpg").write_text("Some notes.")
+    with pytest.raises(UserError, match="is not a JPEG"):
+        inspect_image(tmp_path / "notes.jpg")

@@ -12,6 +12,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
+
 from rsrepro.errors import UserError
 
 ULTRALYTICS_VERSION = "8.4.190"
@@ -50,11 +52,14 @@ check_release()
 _settings_dir = tempfile.mkdtemp(prefix="rsrepro-ultralytics-")
 atexit.register(shutil.rmtree, _settings_dir, ignore_errors=True)
 os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", YOLO_VERBOSE="false", YOLO_CONFIG_DIR=_settings_dir)
+_pillow_open = Image.open
 
 from ultralytics import cfg  # noqa: E402
 from ultralytics.data import augment  # noqa: E402
 from ultralytics.nn import modules, tasks  # noqa: E402
 from ultralytics.utils import instance, loss, metrics, ops, tal, torch_utils  # noqa: E402
+
+Image.open = _pillow_open  # Ultralytics' replacement asks for a HEIF plug-in whenever a file is no image.
 
 __all__ = ["augment", "cfg", "instance", "loss", "metrics", "modules", "ops", "tal", "tasks", "torch_utils"]
 
