@@ -56,6 +56,7 @@ class Criterion(NamedTuple):
             raise UserError(
                 f"A box loss must return one value for each of its {len(valid)} boxes, not {_shown(errors)}."
             )
+        _require_gradient("box", errors, predicted_xyxy)
         return errors.flatten()
 
     def class_errors(self, logits: Tensor, targets: Tensor) -> Tensor:
@@ -63,6 +64,7 @@ class Criterion(NamedTuple):
         errors = self.class_loss(logits, targets)
         if getattr(errors, "shape", None) != logits.shape:
             raise UserError(f"A class loss must return its logits' shape, {tuple(logits.shape)}, not {_shown(errors)}.")
+        _require_gradient("class", errors, logits)
         return errors
 
 
@@ -150,6 +152,15 @@ def _own_box_errors(predicted_xyxy: Tensor, true_xyxy: Tensor, positives: Positi
     rows, order = positives.row.where(valid, -1).sort()
     once = torch.zeros_like(valid).scatter_(0, order, rows != F.pad(rows[:-1], (1, 0), value=-1))
     return criterion.box_errors(predicted_xyxy, true_xyxy, once).where(valid, 0)
+
+
+def _require_gradient(kind: str, errors: Tensor, predictions: Tensor) -> None:
+    """Refuse a loss that teaches nothing. The other terms would still train the network, and hide the fault."""
+    if predictions.requires_grad and torch.is_grad_enabled() and not errors.requires_grad:
+        raise UserError(
+            f"The {kind} loss has no gradient, so it would not train the network. Compute it from the predictions with "
+            "torch's operations, and not under no_grad, after detach or in NumPy."
+        )
 
 
 def _shown(result: object) -> str:

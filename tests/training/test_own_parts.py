@@ -181,6 +181,9 @@ def test_a_head_from_before_release_8_4_trains_and_its_own_decoding_counts(tmp_p
         ("Detect", {"assigner": tal.RotatedTaskAlignedAssigner}, "not of the rotated one"),
         ("Detect", {"box_loss": lambda *pair: box_error(*pair).mean()}, "one value for each"),
         ("Detect", {"class_loss": lambda *pair: focal_error(*pair).sum()}, "its logits' shape"),
+        ("Detect", {"box_loss": lambda *pair: box_error(*pair).detach()}, "box loss has no gradient"),
+        ("v10Detect", {"box_loss": torch.no_grad()(box_error)}, "box loss has no gradient"),
+        ("Detect", {"class_loss": lambda logits, targets: (targets - 0.5).abs()}, "class loss has no gradient"),
     ],
 )
 def test_parts_that_make_no_sense_are_refused(tmp_path, name, parts, cause):
