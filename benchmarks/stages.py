@@ -26,7 +26,6 @@ from rsrepro.splits.info import find_split
 from rsrepro.splits.split import Split
 from rsrepro.splits.store import load_split
 from rsrepro.studies.load import load_study
-from rsrepro.training import images as image_cache
 from rsrepro.training.batches import Batches
 from rsrepro.training.checkpoint import load_trained
 from rsrepro.training.validation import gather_detections
@@ -117,12 +116,10 @@ def main() -> None:
     parser.add_argument("--dataset", default="nwpu", help="the name of a split")
     parser.add_argument("--device", type=torch.device, default="cpu", help="cpu or cuda:N")
     parser.add_argument("--no-loader", action="store_true")
-    parser.add_argument("--no-cache", action="store_true", help="decode every image, as for a very large dataset")
+    parser.add_argument("--cache-gb", type=float, default=3, help="0 decodes every image, as for a very large dataset")
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     workspace = Workspace.open(arguments.workspace)
-    if arguments.no_cache:
-        image_cache.CACHE_BUDGET_BYTES = 0
     split, recipe = load_split(workspace, find_split(workspace, arguments.dataset).id), load_study("ffr").recipe
     with tempfile.TemporaryDirectory() as folder:
         data_yaml = export_yolo(workspace, split, Path(folder, "yolo"))
@@ -132,7 +129,8 @@ def main() -> None:
         peer.set_model_attributes()
         torch.set_num_threads(1)
         if not arguments.no_loader:
-            compare_loaders(Batches(split, recipe, 96, workspace.cache), peer, len(split.train), arguments.repeats)
+            batches = Batches(split, recipe, 96, workspace.cache, cache_bytes=int(arguments.cache_gb * 2**30))
+            compare_loaders(batches, peer, len(split.train), arguments.repeats)
         for run in list_runs(workspace):
             if (spec := run.spec()) and spec.split_id == split.info.id and run.weights("strict").exists():
                 detector = place(load_trained(workspace, spec, "strict"), arguments.device)

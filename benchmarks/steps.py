@@ -13,11 +13,11 @@ import torch
 from benchmarks.every_model import every_model
 from rsrepro.catalog.built_in import BASELINE
 from rsrepro.catalog.names import resolve_model
-from rsrepro.evaluation.inference import network_input
 from rsrepro.launch.trials import clock
 from rsrepro.launch.worker import keep_freed_memory
 from rsrepro.models.build import build_detector
 from rsrepro.models.detector import Targets
+from rsrepro.models.inference import network_input
 from rsrepro.models.size import measure_size
 from rsrepro.studies.recipe import Recipe
 from rsrepro.training.cuda_graphs import CudaStream

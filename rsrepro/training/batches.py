@@ -17,13 +17,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from rsrepro.evaluation.inference import STRIDE, LetterboxParams, canvas_size, letterbox, network_input
 from rsrepro.metrics.geometry import boxes_of
 from rsrepro.models.detector import SizeHW, Targets
+from rsrepro.models.inference import STRIDE, LetterboxParams, canvas_size, letterbox, network_input
 from rsrepro.splits.split import Split
 from rsrepro.studies.recipe import Recipe
 from rsrepro.training.augmentation import Augmenter
 from rsrepro.training.images import ImageCache
+from rsrepro.training.job import CACHE_BYTES
 from rsrepro.training.schedule import Schedule
 
 
@@ -57,12 +58,15 @@ class Batches(torch.utils.data.Dataset):
         seed: Decides the order of the images and their augmentation.
         cache: The folder for resized images.
         threads: How many threads fill that cache.
+        cache_bytes: The most that it may hold of each subset.
     """
 
-    def __init__(self, split: Split, recipe: Recipe, seed: int, cache: Path, threads: int = 1) -> None:
+    def __init__(
+        self, split: Split, recipe: Recipe, seed: int, cache: Path, threads: int = 1, cache_bytes: int = CACHE_BYTES
+    ) -> None:
         self._schedule, self._seed = Schedule(recipe, len(split.train)), seed
         train, val, test = (
-            ImageCache(split.root, samples, split.info.pixels, recipe.imgsz, folder, threads)
+            ImageCache(split.root, samples, split.info.pixels, recipe.imgsz, folder, threads, cache_bytes)
             for samples, folder in [(split.train, cache), (split.val, cache), (split.test, None)]
         )
         self._augmenters = {mix: Augmenter(train, recipe, mix=mix) for mix in (True, False)}

@@ -12,18 +12,18 @@ from numpy.typing import NDArray
 from rsrepro.datasets.images import read_image
 from rsrepro.datasets.pixels import Pixels
 from rsrepro.datasets.record import Sample
-from rsrepro.evaluation.inference import resize, resized_size
 from rsrepro.files import replacing
+from rsrepro.models.inference import resize, resized_size
 from rsrepro.records import digest
+from rsrepro.training.job import CACHE_BYTES
 
-CACHE_BUDGET_BYTES = 3 * 2**30  # For each subset of a split.
 DECODED_AT_ONCE = 64
 
 
 class ImageCache:
     """The samples' BGR images, resized so that the longer side is `imgsz`.
 
-    Images beyond `CACHE_BUDGET_BYTES` are decoded each time that they are read, and so are all if there is no folder.
+    Those that fit in `cache_bytes` are kept in `folder`. The others are decoded each time that they are read.
     """
 
     def __init__(
@@ -34,11 +34,12 @@ class ImageCache:
         imgsz: int,
         folder: Path | None = None,
         threads: int = 1,
+        cache_bytes: int = CACHE_BYTES,
     ) -> None:
         self.samples, self.imgsz, self._root, self._pixels = samples, imgsz, root, pixels
         self.shapes = [(*resized_size((sample.height, sample.width), imgsz), 3) for sample in samples]
         self._starts = np.cumsum([0, *(height * width * 3 for height, width, _ in self.shapes)])
-        self._kept = int((self._starts[1:] <= CACHE_BUDGET_BYTES).sum()) if folder else 0
+        self._kept = int((self._starts[1:] <= cache_bytes).sum()) if folder else 0
         if folder and self._kept:
             content = [imgsz, [sample.sha256 for sample in samples[: self._kept]]]
             self._file = folder / f"{digest(content if pixels is None else [*content, pixels.model_dump()])}.pixels"

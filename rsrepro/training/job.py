@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+CACHE_BYTES = 3 * 2**30
+
 
 @dataclass(frozen=True)
 class Resources:
@@ -13,6 +15,7 @@ class Resources:
     workers: int = 0  # Loader processes.
     threads: int = 1  # A resumed CPU run keeps the count that it started with.
     lanes: int = 1  # CUDA streams. Each holds the activations of one run at a time.
+    cache_bytes: int = CACHE_BYTES  # Of decoded images, for the training subset and again for validation.
     checkpoint_seconds: float = 120.0
     tensorboard: bool = False  # Write each epoch's curves under the workspace's tensorboard/.
     gpu_bytes: int | None = None  # The most that this job may take of the card. The launcher enforces it.

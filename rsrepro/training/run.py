@@ -13,13 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rsrepro.evaluation.inference import LetterboxParams
 from rsrepro.metrics.detections import Detections, Labels
 from rsrepro.metrics.scores import Accuracy, ScoredSubset, ScoringProtocol
 from rsrepro.metrics.scoring import accuracy
 from rsrepro.models._ultralytics import ULTRALYTICS_VERSION
 from rsrepro.models.build import build_detector
 from rsrepro.models.detector import Targets
+from rsrepro.models.inference import LetterboxParams
 from rsrepro.models.weights import load_pretrained, renamed
 from rsrepro.records import Record
 from rsrepro.runs.analysis import store_scores

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from rsrepro.datasets.pixels import Pixels
 from rsrepro.datasets.record import Sample
-from rsrepro.evaluation.inference import LetterboxParams, restore
 from rsrepro.metrics.detections import Detections
 from rsrepro.models.detector import DenseDetector, Detector, Targets, place
+from rsrepro.models.inference import LetterboxParams, restore
 from rsrepro.models.yolo import YoloDetector
 from rsrepro.studies.recipe import Recipe
 from rsrepro.training.batches import EvaluationBatches

@@ -54,9 +54,9 @@ def tiny_recipe(**changes):
     return Recipe(**settings | {"min_warmup_steps": 3, "warmup_epochs": 0.5} | changes)
 
 
-def batches_of(scenes, recipe, seed=96):
+def batches_of(scenes, recipe, seed=96, **options):
     workspace, split = scenes
-    return Batches(split, recipe, seed, workspace.cache)
+    return Batches(split, recipe, seed, workspace.cache, **options)
 
 
 class TinyTraining:

@@ -2,16 +2,15 @@ import numpy as np
 import pytest
 import torch
 
-from rsrepro.training import images
 from rsrepro.training.batches import BatchIndex, load_batches
 from tests.training.helpers import batches_of, tiny_recipe
 
 PLAIN = dict.fromkeys(["mosaic", "mixup", "hsv_h", "hsv_s", "hsv_v", "translate", "scale", "fliplr"], 0)
 
 
-def epoch_of(scenes, recipe, seed=96, epoch=0):
+def epoch_of(scenes, recipe, seed=96, epoch=0, **options):
     """A hash of each training image, in order."""
-    batches = batches_of(scenes, recipe, seed)
+    batches = batches_of(scenes, recipe, seed, **options)
     pixels = torch.cat([batches[BatchIndex(epoch, number)].pixels for number in range(4)])
     return [hash(image.numpy().tobytes()) for image in pixels]
 
@@ -36,10 +35,8 @@ def test_the_last_epochs_have_neither_mosaic_nor_mixup(scenes, epoch, closed):
 
 
 @pytest.mark.parametrize("budget", [0, 50_000])
-def test_images_beyond_the_cache_budget_are_the_same(scenes, monkeypatch, budget):
-    cached = epoch_of(scenes, tiny_recipe())
-    monkeypatch.setattr(images, "CACHE_BUDGET_BYTES", budget)
-    assert epoch_of(scenes, tiny_recipe()) == cached
+def test_images_beyond_the_cache_budget_are_the_same(scenes, budget):
+    assert epoch_of(scenes, tiny_recipe(), cache_bytes=budget) == epoch_of(scenes, tiny_recipe())
     assert any(file.stat().st_size <= budget for file in scenes[0].cache.glob("*.pixels")) == bool(budget)
 
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from rsrepro.catalog.names import resolve_model
-from rsrepro.evaluation.inference import network_input
 from rsrepro.models.build import build_detector
 from rsrepro.models.detector import place
+from rsrepro.models.inference import network_input
 from rsrepro.studies.request import RunSpec
 from rsrepro.training.batches import BatchIndex
 from rsrepro.training.cohort import train_cohort
