@@ -8,18 +8,12 @@ from typing import NamedTuple
 
 from rsrepro.errors import UserError, summarise_error
 from rsrepro.files import require_locks
+from rsrepro.launch import tasks
 from rsrepro.launch.options import parse_devices
 from rsrepro.launch.pool import Stop, WorkerError, WorkerPool
 from rsrepro.launch.resources import Gpu, survey_gpus, usable_cores, usable_memory_bytes
-from rsrepro.launch.worker import Channel
 from rsrepro.utils import counted
 from rsrepro.workspace import Workspace
-
-# Between them, the GPU's two models use every kernel. A CPU's trial is small, so that it takes seconds.
-GPU_TRIAL = (("yolov8n", "haf-yolo"), 8, 640)  # The models, the batch and the image size.
-CPU_TRIAL = (("yolov8n",), 2, 320)
-TRITON_ADVICE = "Triton needs Linux, a C compiler with Python's headers, and a recent card."
-TIMED_SECONDS = 1.0
 
 
 class Diagnosis(NamedTuple):
@@ -45,7 +39,11 @@ def examine(workspace: Workspace, devices: Sequence[str] = ()) -> Iterator[Diagn
     yield Diagnosis("Machine", f"{platform.system()}, Python {platform.python_version()}, {machine}")
     yield _locks(workspace)
     with WorkerPool(on_note=lambda note: None) as pool:  # The findings say the same.
-        build, gpus, problems = survey_gpus(pool, asked)
+        try:
+            build, gpus, problems = survey_gpus(pool, asked)
+        except UserError as error:
+            yield Diagnosis("PyTorch", str(error), must_mend=True)
+            return
         cuda = f"for CUDA {build.cuda}" if build.cuda else "without CUDA"
         yield Diagnosis("PyTorch", f"{build.version}, built {cuda}; torchvision {build.vision}")
         yield from (Diagnosis("GPU", problem, must_mend=True) for problem in problems)
@@ -74,67 +72,14 @@ def _describe(gpu: Gpu) -> str:
 
 
 def _try_training(pool: WorkerPool, device: str, amp: bool) -> list[Diagnosis]:
+    """Train in a worker, so that a crash is a finding too."""
     findings: list[Diagnosis] = []
+
+    def add(text: str) -> None:
+        findings.append(Diagnosis(device, text))
+
     try:
-        pool.call(_train_briefly, device, amp, stop=Stop(), on_report=findings.append)
+        pool.call(tasks.try_training, device, amp, stop=Stop(), on_report=add)
     except (UserError, WorkerError) as error:
         findings.append(Diagnosis(device, f"Training fails: {summarise_error(str(error))}", must_mend=True))
     return findings
-
-
-def _train_briefly(channel: Channel, device_name: str, amp: bool) -> None:
-    """Try the kernels and time both training paths. This runs in a worker, so that a crash is a finding too."""
-    import torch
-
-    from rsrepro.catalog.names import resolve_model
-    from rsrepro.launch.trials import clock, synthetic_batch
-    from rsrepro.models.build import build_detector
-    from rsrepro.studies.recipe import Recipe
-    from rsrepro.training.cuda_graphs import CudaStream
-    from rsrepro.training.fast_path import choose_path
-    from rsrepro.training.kernels import KERNELS, kernel_fault
-    from rsrepro.training.schedule import Schedule
-    from rsrepro.training.trainer import Trainer
-
-    device = torch.device(device_name)
-    if on_gpu := device.type == "cuda":
-        torch.cuda.set_device(device)
-        for kernel in KERNELS:
-            fault = kernel_fault(kernel, device)
-            outcome = f"is not used, which only slows training ({fault}). {TRITON_ADVICE}" if fault else "works"
-            channel.report(Diagnosis(device_name, f"Triton's kernel for {kernel} {outcome}"))
-    models, batch, imgsz = GPU_TRIAL if on_gpu else CPU_TRIAL
-    recipe = Recipe(batch=batch, imgsz=imgsz, amp=amp)
-    images, targets = synthetic_batch(batch, imgsz, objects=20, classes=10, oriented=False, device=device)
-
-    def images_a_second(trainer: Trainer) -> str:
-        for _ in range(3 if on_gpu else 1):  # The first steps choose kernels and capture the graph.
-            trainer.step(images, targets)
-        started, steps = clock(device), 0
-        while (seconds := clock(device) - started) < TIMED_SECONDS:
-            for _ in range(5 if on_gpu else 1):  # Reading the clock waits for the GPU.
-                trainer.step(images, targets)
-                steps += 1
-        if not trainer.is_finite():
-            raise RuntimeError("the loss is not finite")
-        return f"{steps * batch / seconds:,.1f}"
-
-    for model in models:
-        stream = CudaStream(device)
-        with stream.queue(images, *targets):
-            plain, fast = (
-                Trainer(build_detector(resolve_model(model), 10, recipe), Schedule(recipe, 10**6), stream)
-                for _ in range(2)
-            )
-            path = choose_path(fast.detector, images, targets, amp, stream)
-            if path.graphs:
-                check = f"the fast path's loss and gradients agree with the plain path's, to {path.difference:.2%}"
-                check += "" if on_gpu else " (a CPU runs it with no real graph and no kernels)"
-            else:
-                check = f"the fast path is not used, which only slows training: {path.reason}"
-            channel.report(Diagnosis(device_name, f"{model}: {check}"))
-            speed = f"{images_a_second(plain)} images a second on {'the plain path' if on_gpu else 'one core'}"
-            if on_gpu and path.graphs:
-                fast.take_path(path)
-                speed += f", {images_a_second(fast)} on the fast one"
-        channel.report(Diagnosis(device_name, f"{model}: trains at {speed} (batch {batch}, {imgsz} px)"))

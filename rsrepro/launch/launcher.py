@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from rsrepro.catalog.names import describe
-from rsrepro.errors import UserError
+from rsrepro.errors import UserError, summarise_error
 from rsrepro.files import require_locks, try_lock
 from rsrepro.launch import tasks
 from rsrepro.launch.options import JobProgress, LaunchOptions, Observer
@@ -83,6 +83,7 @@ class Launcher:
         self._observer = observer or Observer()
         self._memory_bytes = usable_memory_bytes()  # Before our own workers take some.
         self._pool = WorkerPool(self._observer.on_note)
+        self._lost_gpus: set[str] = set()
         self._exits = ExitStack()
         self.stop = Stop(self._options.time_limit_seconds)
 
@@ -167,13 +168,15 @@ class Launcher:
         workload = self.workload(request, unfinished)
         for advice in workload.advice:
             self._observer.on_note(advice)
-        Scheduler(self._workspace, workload.runs, workload.jobs, self._pool, self._observer).run(self.stop)
+        scheduler = Scheduler(self._workspace, workload.runs, workload.jobs, self._pool, self._observer)
+        scheduler.run(self.stop)
+        self._lost_gpus = scheduler.lost_gpus
         self.stop.check()
 
     def measure(self, request: Request) -> None:
         """Measure sizes and speeds. Commands that shared the training take turns, so only the first does the work."""
         self._pool.keep(1)
-        device = self.devices[0]
+        device = next(device for device in self.devices if device not in self._lost_gpus)
         while True:
             with try_lock(self._workspace.cache / "measuring.lock", timeout_seconds=1) as ours:
                 self.stop.check()
@@ -189,11 +192,15 @@ class Launcher:
         options, cores = self._options, usable_cores()
         try:
             needs = self._profile(request, unfinished, cores)
-        except WorkerError:  # Training meets the same fault, and there it costs only the runs that have it.
+        except WorkerError as error:  # Training meets the same fault, and there it costs only the runs that have it.
+            cause = summarise_error(str(error)).rstrip(".")
+            self._observer.on_note(f"The models could not be sized ({cause}), so --jobs and --lanes are 1 by default.")
             needs = ResourceEstimate()
+            options = replace(options, jobs=options.jobs or 1, lanes=options.lanes or 1)
         gpu_bytes = {gpu.device: gpu.free_bytes for gpu in self._gpus}
         workload = plan_workload(request, unfinished, needs, options, gpu_bytes, cores, self._memory_bytes)
-        self._pool.keep(len(workload.jobs))
+        # The worker that profiled the models holds memory on one card, and its job might be on another.
+        self._pool.keep(0 if len(self._gpus) > 1 else len(workload.jobs))
         return workload
 
     def _profile(self, request: Request, runs: Sequence[RunStatus], cores: int) -> ResourceEstimate:

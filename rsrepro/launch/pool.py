@@ -38,6 +38,10 @@ class WorkerError(Exception):
     """A task raised something other than a UserError, or its process died."""
 
 
+class WorkerDied(WorkerError, UserError):
+    """A worker's process was killed or crashed. There is no traceback to show, so the user gets the message."""
+
+
 class Stop:
     """A request to stop, which comes from a signal or from the time limit."""
 
@@ -92,7 +96,9 @@ class Event:
             return "The system ran out of memory, and killed the worker process."
         if self.kind == "died" and self.value == KILLED:
             return "The worker process was killed from outside, with signal 9."
-        return f"The worker process died with exit code {self.value}." if self.kind == "died" else self.value
+        if self.kind == "died":
+            return f"The worker process died with exit code {self.value}."
+        return self.value
 
 
 class Worker:
@@ -219,7 +225,7 @@ class WorkerPool:
                 raise UserError(event.value)
             if event.kind != "report":
                 self.dismiss(worker)  # An error can leave CUDA unusable for the rest of the process.
-                raise WorkerError(event.fault())
+                raise WorkerError(event.value) if event.kind == "raised" else WorkerDied(event.fault())
             if on_report:
                 on_report(*event.value)
 

@@ -51,7 +51,7 @@ class _Card(NamedTuple):
     """A card as NVIDIA's driver lists it, whether or not torch finds it."""
 
     name: str
-    capability: float
+    capability: float | None  # An old driver does not tell it.
     driver: int
 
 
@@ -68,7 +68,10 @@ def usable_cores() -> int:
     """Count the cores that this process may use, within any limit of a container or of Slurm."""
     process = psutil.Process()
     limits = [len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1]
-    limits += [max(quota // period, 1) for quota, period in _cgroup_limits("", "cpu.max")]
+    # Version 2 of control groups keeps a quota and its period in one file, and version 1 in two.
+    old_quotas, old_periods = (_cgroup_limits("cpu", f"cpu.cfs_{name}_us") for name in ("quota", "period"))
+    quotas = _cgroup_limits("", "cpu.max") + [q + p for q, p in zip(old_quotas, old_periods, strict=True)]
+    limits += [max(quota // period, 1) for quota, period in quotas if quota > 0]
     if granted := os.environ.get("SLURM_CPUS_PER_TASK"):
         limits.append(int(granted))
     return min(limits)
@@ -88,9 +91,12 @@ def survey_gpus(pool: WorkerPool, asked: Sequence[str] = ()) -> Survey:
     """Try the GPUs that were asked for, or all of them. Asking for "cpu" tries none.
 
     Raises:
-        UserError: A GPU that was asked for is absent, or none of them works.
+        UserError: PyTorch cannot be loaded, a GPU that was asked for is absent, or none of those works.
     """
-    build: TorchBuild = pool.call(tasks.describe_torch, stop=Stop())
+    try:
+        build: TorchBuild = pool.call(tasks.describe_torch, stop=Stop())
+    except WorkerError as error:
+        raise UserError(f"PyTorch cannot be loaded, so install it again. {summarise_error(str(error))}") from error
     if "cpu" in asked:
         return Survey(build, [], [])
     present = [f"cuda:{index}" for index in range(build.gpu_count)]
@@ -105,12 +111,11 @@ def survey_gpus(pool: WorkerPool, asked: Sequence[str] = ()) -> Survey:
         found = ", ".join(present) or "no GPU"
         raise UserError(" ".join([f"There is no {absent[0]} here. PyTorch finds {found}.", *problems]))
     for device in asked or present:
-        try:
-            usable.append(_try_gpu(pool, device))
-        except WorkerError as error:
-            cause = summarise_error(str(error)).rstrip(".")
-            advice = dict.fromkeys(filter(None, (_advice(card, build) for card in _driver_cards())))
-            problems.append(" ".join([f"{device} is left out, because it does not work: {cause}.", *advice]))
+        tried = _try_gpu(pool, device, build)
+        if isinstance(tried, Gpu):
+            usable.append(tried)
+        else:
+            problems.append(f"{device} is left out, because it does not work: {tried}")
     if asked and not usable:
         raise UserError("\n".join(problems))
     if len(usable) > 1:
@@ -132,28 +137,38 @@ def working_device(name: str | None = None) -> str:
     return usable[0].device if usable else "cpu"
 
 
-def _try_gpu(pool: WorkerPool, device: str) -> Gpu:
+def _try_gpu(pool: WorkerPool, device: str, build: TorchBuild) -> Gpu | str:
+    """Return the GPU if it works, or else what is wrong and what may mend it."""
     try:
         gpu = Gpu(device, *pool.call(tasks.try_gpu, device, stop=Stop(TIMEOUT_SECONDS)))
     except Stopped:
-        raise WorkerError(f"it gave no answer in {TIMEOUT_SECONDS} s") from None
+        return f"it gave no answer in {TIMEOUT_SECONDS} s."
+    except WorkerError as error:
+        cause = summarise_error(str(error)).rstrip(".") + "."
+        cards = [] if "out of memory" in cause else _driver_cards()  # Another PyTorch would not help a full card.
+        advice = dict.fromkeys(_advice(card, build) for card in cards)
+        return " ".join([cause, *filter(None, advice)])
     if gpu.free_bytes < MIN_FREE_BYTES:
-        raise WorkerError(f"only {gpu.free_bytes / 1e9:.1f} GB of its memory is free")
+        return f"only {gpu.free_bytes / 1e9:.1f} GB of its memory is free."
     return gpu
 
 
 def _driver_cards() -> list[_Card]:
-    command = ["nvidia-smi", "--query-gpu=name,compute_cap,driver_version", "--format=csv,noheader"]
-    try:
-        listing = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_SECONDS).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        return []
-    rows = re.findall(r"^(?:NVIDIA )?(.+), (\d+\.\d+), (\d+)\.", listing, re.MULTILINE)
-    return [_Card(f"NVIDIA {name}", float(capability), int(driver)) for name, capability, driver in rows]
+    for fields in ("name,compute_cap,driver_version", "name,driver_version"):  # An old driver refuses the first.
+        command = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader"]
+        try:
+            listing = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_SECONDS).stdout
+        except (OSError, subprocess.TimeoutExpired):
+            break
+        if rows := re.findall(r"^(?:NVIDIA )?(.+?), (?:(\d+\.\d+), )?(\d+)\.[\d.]+$", listing, re.MULTILINE):
+            return [_Card(f"NVIDIA {name}", float(cc) if cc else None, int(driver)) for name, cc, driver in rows]
+    return []
 
 
 def _advice(card: _Card, build: TorchBuild) -> str:
     """Say what to install for this card, or return an empty string if the installed torch should suit it."""
+    if card.capability is None:
+        return f"For the {card.name}, update NVIDIA's driver to {_BUILDS[-1].min_driver} or later."
     suitable = [cuda for cuda in _BUILDS if cuda.capabilities[0] <= card.capability <= cuda.capabilities[1]]
     if not suitable:
         return f"No build of this PyTorch that we know of has kernels for the {card.name}."
@@ -169,9 +184,12 @@ def _advice(card: _Card, build: TorchBuild) -> str:
 
 def _cgroup_limits(controller: str, name: str) -> list[list[int]]:
     """Read a limit of our control group and of those above it. Version 2 has the controller ""."""
-    groups = dict(line.split(":", 2)[1:] for line in _lines(_OWN_CGROUPS))
-    own = Path(groups.get(controller, "").lstrip("/"))
-    lines = (line for group in (own, *own.parents) for line in _lines(_CGROUPS / controller / group / name))
+    own = Path()
+    for line in _lines(_OWN_CGROUPS):
+        _, controllers, group = line.split(":", 2)
+        if controller in controllers.split(","):
+            own = Path(group.lstrip("/"))
+    lines = [line for group in (own, *own.parents) for line in _lines(_CGROUPS / controller / group / name)]
     return [list(map(int, line.split())) for line in lines if not line.startswith("max")]
 
 

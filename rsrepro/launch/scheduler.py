@@ -93,6 +93,10 @@ class _Job:
     cohort: list[PendingRun] = field(default_factory=list)
     is_stopping: bool = False
 
+    @property
+    def is_on_gpu(self) -> bool:
+        return self.resources.device != "cpu"
+
 
 class Scheduler:
     """The loop that starts cohorts, follows their progress, and retries the runs that fail.
@@ -114,11 +118,11 @@ class Scheduler:
         observer: Observer,
     ) -> None:
         self.eta = EtaEstimator()
+        self.lost_gpus: set[str] = set()
         self._workspace, self._pool, self._observer = workspace, pool, observer
         self._runs, self._queue = runs, RunQueue(runs)
         self._jobs = [_Job(resources) for resources in jobs]
         self._elsewhere: list[PendingRun] = []
-        self._lost_gpus: set[str] = set()
         self._refusal: str | None = None
         self._polled_at = self._updated_at = 0.0
 
@@ -178,9 +182,8 @@ class Scheduler:
 
     def _resources(self, job: _Job) -> Resources:
         """Give a run that has the device to itself the other jobs' shares of its memory too."""
-        if job.resources.gpu_bytes and job.cohort[0].needs_whole_device:
-            shares = len(self._jobs_on(job.resources.device))
-            return replace(job.resources, gpu_bytes=job.resources.gpu_bytes * shares)
+        if job.cohort[0].needs_whole_device:
+            return replace(job.resources, gpu_bytes=_gpu_bytes(self._jobs_on(job.resources.device)))
         return job.resources
 
     def _is_free(self, run: PendingRun, timeout_seconds: float = 0.0) -> bool:
@@ -225,39 +228,41 @@ class Scheduler:
             return
         if isinstance(event.value, tasks.BrokenGpu):
             self._pool.dismiss(event.worker)
-            self._lose_gpu(job.resources.device, event.value.error)
-            outcomes = {run.spec.id: Outcome("stopped") for run in job.cohort}
-        elif event.kind == "returned":
-            outcomes = event.value
-        elif event.kind == "refused":
+            self._drop(job, event.value.error)
+            return
+        if event.kind == "refused":
             self._refusal = self._refusal or event.value
-            outcomes = {run.spec.id: Outcome("stopped") for run in job.cohort}
-        else:
-            fault = Outcome("out of memory" if event.kind == "out of memory" else "failed", event.fault())
-            outcomes = {run.spec.id: fault for run in job.cohort}
+        outcomes = _outcomes(event, job.cohort)
         failures = [outcome.state for outcome in outcomes.values() if outcome.error]
-        if failures and job.resources.device != "cpu":
+        if failures and job.is_on_gpu:
             self._pool.dismiss(event.worker)  # An error can leave CUDA unusable for the rest of the process.
         if "out of memory" in failures and len(job.cohort) > 1:
             job.resources = replace(job.resources, lanes=max(job.resources.lanes // 2, 1))
-        # When all fail together, one of them may have brought down the rest.
-        cause_is_unknown = event.kind != "returned" or len(failures) == len(job.cohort) > 1
+        # When all fail together, one of them may have brought down the rest. On a GPU, the card may be at fault.
+        failed_together = len(job.cohort) > 1 and len(failures) == len(job.cohort)
+        cause_is_unknown = event.kind != "returned" or failed_together or job.is_on_gpu
         for run in job.cohort:
             self._settle(run, job, outcomes.get(run.spec.id), cause_is_unknown)
         job.worker, job.cohort, job.is_stopping = None, [], False
-        if job.resources.device in self._lost_gpus:
-            self._jobs = [
-                other for other in self._jobs if other.worker or other.resources.device != job.resources.device
-            ]
 
-    def _lose_gpu(self, device: str, error: str) -> None:
-        """Go on without a card that has stopped working, which would otherwise fail one run after another."""
+    def _drop(self, job: _Job, error: str) -> None:
+        """Go on without a job that cannot use its card, and would otherwise fail one run after another.
+
+        The card is given up only with its last job, since one in exclusive mode refuses all processes but the first.
+        """
+        for run in job.cohort:
+            self._queue.put_back(run)
+        self._jobs.remove(job)
+        device = job.resources.device
+        if others := self._jobs_on(device):
+            others[0].resources = replace(others[0].resources, gpu_bytes=_gpu_bytes([others[0], job]))
+            return
+        self.lost_gpus.add(device)
         message = f"{device} has stopped working: {summarise_error(error).rstrip('.')}."
-        if all(job.resources.device in (device, *self._lost_gpus) for job in self._jobs):
-            self._refusal = self._refusal or f"{message} Finished runs and checkpoints are intact."
-        elif device not in self._lost_gpus:
+        if self._jobs:
             self._observer.on_note(f"{message} The other GPUs take over its runs.")
-        self._lost_gpus.add(device)
+        else:
+            self._refusal = self._refusal or f"{message} Finished runs and checkpoints are intact."
 
     def _settle(self, run: PendingRun, job: _Job, outcome: Outcome | None, cause_is_unknown: bool) -> None:
         """Act on a run's outcome: count it as ended, queue it again, or store its failure."""
@@ -288,10 +293,10 @@ class Scheduler:
 
     def _advance(self, job: _Job, progress: Mapping[str, Progress], seconds: float | None) -> None:
         reported = [run for run in job.cohort if run.spec.id in progress]
-        gains = [progress[run.spec.id].step - run.step for run in reported]
         if seconds is not None:
-            cost = sum(gain * run.step_cost for gain, run in zip(gains, reported, strict=True))
-            self.eta.add(sum(gains), cost, seconds)
+            new_steps = {run: progress[run.spec.id].step - run.step for run in reported}
+            cost = sum(steps * run.step_cost for run, steps in new_steps.items())
+            self.eta.add(sum(new_steps.values()), cost, seconds)
         for run in reported:
             run.advance(progress[run.spec.id])
 
@@ -310,6 +315,21 @@ class Scheduler:
                 runs_elsewhere=len(self._elsewhere),
             )
         )
+
+
+def _outcomes(event: Event, cohort: Sequence[PendingRun]) -> Mapping[str, Outcome]:
+    """Tell how each run's attempt ended, by run id. A run that another process had locked is absent."""
+    if event.kind == "returned":
+        return event.value
+    if event.kind == "refused":
+        outcome = Outcome("stopped")
+    else:
+        outcome = Outcome("out of memory" if event.kind == "out of memory" else "failed", event.fault())
+    return {run.spec.id: outcome for run in cohort}
+
+
+def _gpu_bytes(jobs: Sequence[_Job]) -> int | None:
+    return sum(job.resources.gpu_bytes or 0 for job in jobs) or None
 
 
 def _active_cohort(job: _Job) -> ActiveCohort:

@@ -61,6 +61,16 @@ def try_gpu(channel: Channel, device: str) -> tuple[str, int]:
     return torch.cuda.get_device_name(device), torch.cuda.mem_get_info(device)[0]
 
 
+def try_training(channel: Channel, device: str, amp: bool) -> None:
+    """Report each finding of `doctor`'s trial as soon as it is made."""
+    import torch
+
+    from rsrepro.launch import trials
+
+    for finding in trials.try_training(torch.device(device), amp):
+        channel.report(finding)
+
+
 def smoke_test_models(channel: Channel, workspace: Workspace, variants: Variants) -> None:
     """Take a step with each model, and raise a UserError for the first fault in a user's code."""
     from rsrepro.launch.trials import smoke_test

@@ -1,9 +1,10 @@
-"""Take a training step on synthetic images, to smoke-test a model and to profile its time and memory."""
+"""Take training steps on synthetic images, to try a device, smoke-test a model and profile its time and memory."""
 
+import gc
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import accumulate
 
 import torch
@@ -11,6 +12,7 @@ import torchvision
 from torch import Tensor
 from torch.nn.functional import pad
 
+from rsrepro.catalog.names import resolve_model
 from rsrepro.launch.workload import ModelProfile
 from rsrepro.models.build import build_detector
 from rsrepro.models.detector import Detector, Targets, place
@@ -19,14 +21,26 @@ from rsrepro.models.weights import load_pretrained
 from rsrepro.splits.info import SplitInfo
 from rsrepro.splits.split import take_fraction
 from rsrepro.splits.store import load_split
+from rsrepro.studies.recipe import Recipe
 from rsrepro.studies.request import RunSpec
 from rsrepro.training.batches import Batches
+from rsrepro.training.cuda_graphs import CudaStream
+from rsrepro.training.fast_path import TrainingPath, choose_path
+from rsrepro.training.kernels import KERNELS, kernel_fault
+from rsrepro.training.schedule import Schedule
+from rsrepro.training.trainer import Trainer
 from rsrepro.workspace import Workspace
 
 TRIAL_IMAGES = 2  # Batch norm on a pooled map needs more than one.
 STEP_IN_FORWARD_PASSES = 3  # A backward pass does twice the arithmetic of a forward one.
 HEAP_OVER_TENSORS = 1.5  # Freed blocks stay in the heap, and not every later tensor fits in one.
 WORKING_COPIES = 3  # Of the weights: a step's new gradients, the optimizer's temporaries, and the last EMA to save.
+
+# Between them, the GPU's two models use every kernel. A CPU's trial is small, so that it takes seconds.
+GPU_TRIAL = (("yolov8n", "haf-yolo"), 8, 640)  # The models, the batch and the image size.
+CPU_TRIAL = (("yolov8n",), 2, 320)
+TRITON_ADVICE = "Triton needs Linux, a C compiler with Python's headers, and a recent card."
+TIMED_SECONDS = 1.0
 
 
 def check_device(device: torch.device) -> None:
@@ -38,6 +52,22 @@ def check_device(device: torch.device) -> None:
     kept = torchvision.ops.nms(torch.tensor([[0.0, 0, 9, 9]] * 2, device=device), torch.ones(2, device=device), 0.5)
     if not math.isclose(product.mean().item(), 72 * 72 * 14, rel_tol=0.01) or len(kept) != 1:
         raise RuntimeError("a simple calculation gave a wrong result")
+
+
+def try_training(device: torch.device, amp: bool) -> Iterator[str]:
+    """Try the kernels and the fast path, and time both paths. Yield each finding in words."""
+    models, batch, imgsz = CPU_TRIAL
+    if device.type == "cuda":
+        models, batch, imgsz = GPU_TRIAL
+        torch.cuda.set_device(device)
+        for kernel in KERNELS:
+            fault = kernel_fault(kernel, device)
+            outcome = f"is not used, which only slows training ({fault}). {TRITON_ADVICE}" if fault else "works"
+            yield f"Triton's kernel for {kernel} {outcome}"
+    for model in models:
+        yield from _try_paths(model, Recipe(batch=batch, imgsz=imgsz, amp=amp), device)
+        gc.collect()  # A small card has no room for one model's graph beside the next model.
+        torch.cuda.empty_cache()
 
 
 def smoke_test(workspace: Workspace, spec: RunSpec, split: SplitInfo) -> None:
@@ -60,7 +90,8 @@ def profile_model(spec: RunSpec, split: SplitInfo, device: torch.device) -> Mode
     count = recipe.batch if on_gpu else TRIAL_IMAGES
     detector = place(build_detector(spec.model, len(split.classes), recipe), device)
     weight_bytes = sum(tensor.nbytes for tensor in detector.state_dict().values())
-    batch, seconds = _batch_like(spec, split, count, device), []
+    batch = _batch_like(spec, split, count, device)
+    seconds: list[float] = []
     with torch.autocast(device.type, torch.float16, recipe.amp):
         # Gradients do not grow with the batch, and are counted below.
         training_bytes = _peak_bytes(lambda: _train_step(detector, *batch), device) - weight_bytes
@@ -93,11 +124,53 @@ def synthetic_batch(
 ) -> tuple[Tensor, Targets]:
     """Make (count, 3, imgsz, imgsz) images of noise, each with `objects` random boxes."""
     numbers = torch.arange(count * objects)
-    corners, sides = torch.rand(len(numbers), 2) * imgsz / 2, (0.1 + 0.4 * torch.rand(len(numbers), 2)) * imgsz
+    corners = torch.rand(len(numbers), 2) * imgsz / 2
+    sides = (0.1 + 0.4 * torch.rand(len(numbers), 2)) * imgsz
     parts = [corners + sides / 2, sides, torch.rand(len(numbers), 1)] if oriented else [corners, corners + sides]
     targets = (numbers // objects, numbers % classes, torch.cat(parts, 1))
     images = torch.rand(count, imgsz, imgsz, 3, device=device).permute(0, 3, 1, 2)
     return images, Targets(*(part.to(device) for part in targets))
+
+
+def _try_paths(model: str, recipe: Recipe, device: torch.device) -> Iterator[str]:
+    on_gpu, stream = device.type == "cuda", CudaStream(device)
+    images, targets = synthetic_batch(recipe.batch, recipe.imgsz, objects=20, classes=10, oriented=False, device=device)
+
+    def new_trainer() -> Trainer:
+        return Trainer(build_detector(resolve_model(model), 10, recipe), Schedule(recipe, 10**6), stream)
+
+    with stream.queue(images, *targets):
+        fast = new_trainer()
+        path = choose_path(fast.detector, images, targets, recipe.amp, stream)
+        yield f"{model}: {_describe_check(path, on_gpu)}"
+        speed = f"{_images_a_second(new_trainer(), images, targets):,.1f} images a second on "
+        speed += "the plain path" if on_gpu else "one core"
+        if on_gpu and path.graphs:
+            fast.take_path(path)
+            speed += f", {_images_a_second(fast, images, targets):,.1f} on the fast one"
+    yield f"{model}: trains at {speed} (batch {recipe.batch}, {recipe.imgsz} px)"
+
+
+def _describe_check(path: TrainingPath, on_gpu: bool) -> str:
+    if not path.graphs:
+        return f"the fast path is not used, which only slows training: {path.reason}"
+    agreement = f"the fast path's loss and gradients agree with the plain path's, to {path.difference:.2%}"
+    if path.reason:
+        return f"{agreement}, but only without the fused kernels. With them, {path.reason}"
+    return agreement if on_gpu else f"{agreement} (a CPU runs it with no real graph and no kernels)"
+
+
+def _images_a_second(trainer: Trainer, images: Tensor, targets: Targets) -> float:
+    for _ in range(3 if images.is_cuda else 1):  # The first steps choose kernels and capture the graph.
+        trainer.step(images, targets)
+    started, steps = clock(images.device), 0
+    while (seconds := clock(images.device) - started) < TIMED_SECONDS:
+        for _ in range(5 if images.is_cuda else 1):  # Reading the clock waits for the GPU.
+            trainer.step(images, targets)
+            steps += 1
+    if not trainer.is_finite():
+        raise RuntimeError("the loss is not finite")
+    return steps * len(images) / seconds
 
 
 def _batch_like(spec: RunSpec, split: SplitInfo, count: int, device: torch.device) -> tuple[Tensor, Targets]:
@@ -142,4 +215,5 @@ def _peak_bytes(work: Callable[[], object], device: torch.device) -> int:
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         work()
     changes = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    return max(accumulate((event.nbytes() for event in sorted(changes, key=lambda e: e.start_ns())), initial=0))
+    changes.sort(key=lambda event: event.start_ns())
+    return max(accumulate((event.nbytes() for event in changes), initial=0))

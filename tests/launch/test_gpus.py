@@ -6,14 +6,18 @@ import sys
 import pytest
 import torch
 
-from rsrepro.errors import UserError
-from rsrepro.launch import resources, tasks
+from rsrepro.errors import UserError, explain
+from rsrepro.launch import resources, tasks, trials
 from rsrepro.launch.launcher import Launcher
 from rsrepro.launch.options import LaunchOptions, Observer
 from rsrepro.launch.pool import Stop, Stopped, WorkerError, WorkerPool
 from rsrepro.launch.resources import Gpu, working_device
+from rsrepro.launch.scheduler import Scheduler
 from rsrepro.launch.trials import check_device
+from rsrepro.launch.workload import ResourceEstimate
 from rsrepro.runs.requests import statuses
+from rsrepro.training.fast_path import TrainingPath
+from tests.cli.invoking import rsrepro
 from tests.reports.fabricate import ask, make_workspace
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the mock nvidia-smi is a shell script")
@@ -24,17 +28,20 @@ NO_KERNEL = WorkerError("Traceback (most recent call last):\n  File x\nAccelerat
 
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
-    """Give a launcher and its notes. Each card is what trying it returns or raises."""
+    """Give a launcher and its notes. A card is what trying it returns or raises, and `others` maps tasks to mocks."""
 
-    def make(*cards, listing="", cuda="13.0", devices=()):
+    def make(*cards, listing="", cuda="13.0", devices=(), others=()):
         def call(pool, task, *arguments, **_):
+            if task in others:
+                return others[task](*arguments)
             if task is tasks.describe_torch:
                 return tasks.TorchBuild("2.14.1+any", "0.29.1", cuda, len(cards))
             if isinstance(card := cards[int(arguments[0][-1])], Exception):
                 raise card
             return card
 
-        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{listing}'\n")
+        refusal = 'case "$1" in *compute_cap*) exit 2;; esac' if listing.count(",") == 1 else ""  # An old driver.
+        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{refusal}\necho '{listing}'\n")
         (tmp_path / "nvidia-smi").chmod(0o755)
         monkeypatch.setenv("PATH", str(tmp_path))
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
@@ -48,7 +55,8 @@ def machine(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("bad", "cause"), [(NO_KERNEL, "no kernel image"), (Stopped(), "no answer"), (FULL, "0.1 GB")])
 def test_a_bad_card_is_dropped_with_one_message(machine, bad, cause):
-    launcher, notes = machine(T4, bad, T4, listing="Tesla T4, 7.5, 580.65.06")
+    cuda = "13.0" if bad is NO_KERNEL else "12.8"  # A build that we do not know is not blamed for a busy card.
+    launcher, notes = machine(T4, bad, T4, listing="Tesla T4, 7.5, 580.65.06", cuda=cuda)
     assert (launcher.devices, launcher.amp) == (["cuda:0", "cuda:2"], True)
     (note,) = notes
     assert note.startswith("cuda:1 is left out") and cause in note and "pip" not in note
@@ -71,6 +79,7 @@ def test_inference_takes_the_first_card_that_works(machine, monkeypatch):
         ([], "NVIDIA GeForce RTX 4060 Laptop GPU, 8.9, 581.08", None, "torch==2.14.1+cu130"),
         ([], "Tesla T4, 7.5, 550.54.15", "13.0", "whl/cu126"),
         ([], "Tesla T4, 7.5, 515.43.04", "13.0", "driver to 525"),
+        ([], "Tesla V100-SXM2-16GB, 470.82.01", "13.0", "driver to 525"),
         ([], "Tesla K80, 3.7, 515.43.04", "13.0", "No build"),
     ],
 )
@@ -103,6 +112,54 @@ def test_half_precision_is_off_on_the_cards_where_ultralytics_turns_it_off(machi
         launcher.train(submitted, statuses(workspace, submitted.run_specs()))
 
 
+def raising(error):
+    def task(*_):
+        raise error
+
+    return task
+
+
+def test_models_that_cannot_be_sized_get_one_job_and_one_lane(machine, tmp_path, monkeypatch):
+    monkeypatch.setattr("rsrepro.launch.launcher.usable_cores", lambda: 32)
+    launcher, notes = machine(T4, others={tasks.estimate_resources: raising(WorkerError("It was killed."))})
+    workspace = make_workspace(tmp_path / "work")
+    request = ask(workspace, "ffr", ablation=True)
+    jobs = launcher.workload(request, statuses(workspace, request.run_specs())).jobs
+    assert [job.lanes for job in jobs] == [1]
+    assert "could not be sized (It was killed)" in notes[0]
+
+
+def test_speeds_are_measured_on_a_card_that_still_works(machine, tmp_path, monkeypatch):
+    measured = []
+    others = {tasks.estimate_resources: lambda *_: ResourceEstimate(), tasks.measure: lambda *a: measured.append(a[-1])}
+    launcher, _ = machine(T4, T4, others=others)
+    monkeypatch.setattr(Scheduler, "run", lambda scheduler, stop: scheduler.lost_gpus.add("cuda:0"))
+    workspace = make_workspace(tmp_path / "work")
+    request = ask(workspace, "ffr", ablation=True)
+    launcher.train(request, statuses(workspace, request.run_specs()))
+    launcher.measure(request)
+    assert measured == ["cuda:1"]
+
+
+@pytest.mark.parametrize(
+    ("setup", "options", "finding"),
+    [
+        ({"others": {tasks.describe_torch: raising(WorkerError("DLL load failed"))}}, [], "DLL load failed"),
+        ({"listing": "Tesla P100, 6.0, 580.65.06"}, ["--device=0"], "whl/cu126"),
+    ],
+)
+def test_doctor_says_what_to_mend_where_pytorch_cannot_train(machine, tmp_path, setup, options, finding):
+    machine(NO_KERNEL, **setup)
+    code, output = rsrepro("doctor", *options, "--workspace", tmp_path / "work")
+    assert (code, "MEND" in output, finding in output) == (1, True, True), output
+
+
+def test_doctor_tells_of_kernels_that_disagree(monkeypatch):
+    path = TrainingPath(graphs=True, reason="the gradients differ by 40%", difference=0.001)
+    monkeypatch.setattr(trials, "choose_path", lambda *_: path)
+    assert "differ by 40%" in next(trials.try_training(torch.device("cpu"), amp=False))
+
+
 def test_the_trial_of_a_device_notices_wrong_arithmetic(monkeypatch):
     check_device(torch.device("cpu"))
     convolve = torch.nn.functional.conv2d
@@ -118,8 +175,9 @@ def test_only_a_kill_that_the_kernel_counted_is_called_out_of_memory(tmp_path, m
     with WorkerPool() as pool:
         counters.write_text("nr_free_pages 9\noom_kill 8\n")
         for cause in ("ran out of memory", "killed from outside"):
-            with pytest.raises(WorkerError, match=cause):
+            with pytest.raises(WorkerError) as raised:
                 pool.call(SelfKill(), stop=Stop())
+            assert cause in explain(raised.value)
 
 
 class SelfKill:
@@ -129,14 +187,36 @@ class SelfKill:
         return signal.raise_signal, (signal.SIGKILL,)
 
 
+@pytest.fixture
+def control_groups(tmp_path, monkeypatch):
+    def write(own, files):
+        for name, text in (files | {"own": own}).items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(f"{text}\n")
+
+    monkeypatch.setattr(resources, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(resources, "_OWN_CGROUPS", tmp_path / "own")
+    return write
+
+
 @pytest.mark.parametrize(
     ("own", "limit"),
     [("0::/slurm/job/step", "slurm/job/memory.max"), ("4:memory:/job\n0::/", "memory/job/memory.limit_in_bytes")],
 )
-def test_memory_is_limited_by_any_control_group_above_us(tmp_path, monkeypatch, own, limit):
-    for name, text in {"own": own, "memory.max": "max", limit: "123456789"}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr(resources, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(resources, "_OWN_CGROUPS", tmp_path / "own")
+def test_memory_is_limited_by_any_control_group_above_us(control_groups, own, limit):
+    control_groups(own, {"memory.max": "max", limit: "123456789"})
     assert resources.usable_memory_bytes() == 123456789
+
+
+@pytest.mark.parametrize(
+    ("own", "files"),
+    [
+        ("0::/job", {"job/cpu.max": "350000 100000"}),
+        ("3:cpu,cpuacct:/job", {"cpu/job/cpu.cfs_quota_us": 350000, "cpu/job/cpu.cfs_period_us": 100000}),
+    ],
+)
+def test_cores_are_limited_by_a_containers_quota(control_groups, monkeypatch, own, files):
+    monkeypatch.setattr("psutil.Process.cpu_affinity", lambda _: range(64), raising=False)
+    monkeypatch.delenv("SLURM_CPUS_PER_TASK", raising=False)
+    control_groups(own, files | {"cpu.max": "max 100000", "cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100000})
+    assert resources.usable_cores() == 3

@@ -184,6 +184,28 @@ def test_a_card_that_stops_working_is_dropped_with_one_message_and_fails_no_run(
         dispatch(MockPool(ABLATION, trouble), pending_runs(ABLATION, 5), [Resources("cuda:1")] * 2)
 
 
+def test_a_card_in_exclusive_mode_keeps_one_job_with_all_its_memory(dispatch):
+    def trouble(worker, busy):
+        return None if worker is busy[0] else ("returned", BrokenGpu("The device is busy or unavailable."))
+
+    pool, jobs = MockPool(ABLATION, trouble), jobs_for([80], cores=16, host_gb=128)
+    assert not dispatch(pool, pending_runs(ABLATION, 5), jobs)
+    assert list(pool.steps.values()) == [STEPS] * 40
+    assert pool.cohorts[-1].resources.gpu_bytes == sum(job.gpu_bytes for job in jobs)
+
+
+def test_a_lone_run_does_not_fail_with_its_card(dispatch):
+    def trouble(worker, busy):
+        if worker.resources.device == "cuda:0":
+            error = {spec.id: Outcome("failed", "CUDA error: unknown error") for spec in worker.specs}
+            return "returned", error if worker is pool.cohorts[0] else BrokenGpu("Fell off the bus.")
+        return None
+
+    pool = MockPool(ABLATION, trouble)
+    assert not dispatch(pool, pending_runs({"a": 1}, 1), [Resources("cuda:0"), Resources("cuda:1")])
+    assert list(pool.steps.values()) == [STEPS]
+
+
 def test_each_runs_latest_map50_is_shown(dispatch, monkeypatch):
     monkeypatch.setattr("rsrepro.launch.scheduler.SECONDS_BETWEEN_UPDATES", 0)
     observer, shown = Observer(), []
