@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
+from rsrepro.datasets.geometry import ORIENTED
 from rsrepro.metrics.bootstrap import precision_curves, resample
 from rsrepro.metrics.detections import Detections, Labels
 from rsrepro.metrics.error_kinds import lost_map50
-from rsrepro.metrics.geometry import ORIENTED
 from rsrepro.metrics.matching import compare_plainly
 from rsrepro.metrics.scoring import RULES, compare, headline
 from rsrepro.runs.find import describe_run

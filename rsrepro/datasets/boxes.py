@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rsrepro.datasets.formats.annotation import Annotation
+from rsrepro.datasets.geometry import STEPS_PER_PIXEL, box_corners, clip_polygon, polygon_area, smallest_rectangles
 from rsrepro.datasets.images import ImageInfo
-from rsrepro.datasets.polygons import STEPS_PER_PIXEL, box_corners, clip_polygon, polygon_area, smallest_rectangles
-from rsrepro.datasets.record import Region, Sample, flags_or_none
+from rsrepro.datasets.record import Region, Sample
 from rsrepro.datasets.validation import ValidationLog
 
 SWAPPED = "boxes with swapped corners, put right"
@@ -94,6 +94,11 @@ def clean_sample(
         ignored=flags_or_none([kept[key][1] for key in keys]) if annotation.ignored else None,
         regions=tuple(sorted(regions, key=lambda region: (region.box_xyxy, region.kind, region.class_id or 0))),
     )
+
+
+def flags_or_none(flags: Sequence[bool] | NDArray[np.bool_]) -> NDArray[np.bool_] | None:
+    """Return the flags as an array, or None if none is set."""
+    return np.array(flags, bool) if any(flags) else None
 
 
 def _clean_boxes(boxes_xyxy: NDArray[np.float64], image: ImageInfo, turned: bool = False) -> Iterator[Cleaned]:

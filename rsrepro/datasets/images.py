@@ -14,7 +14,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TiffFile, TiffPage, TiffPageSeries
 
 from rsrepro.datasets.files import map_in_threads, pixel_budget
-from rsrepro.datasets.pixels import FIRST_BANDS, Bands, Pixels
+from rsrepro.datasets.record import FIRST_BANDS, Bands, Pixels
 from rsrepro.datasets.validation import MAX_IMAGE_BYTES, MAX_PIXELS, MAX_TIFF_BYTES
 from rsrepro.errors import UserError
 from rsrepro.files import file_sha256
@@ -152,18 +152,6 @@ def white_level(images: Iterable[ImageInfo]) -> float | None:
     return _white(counts) if deep else None
 
 
-def pixels_for(paths: Sequence[Path], trained: Pixels | None) -> Pixels:
-    """Choose how to read new images for a model: with its split's scale, or else with one scale for them all."""
-    if trained is None or trained.white is not None:
-        return trained or Pixels()
-    images = []
-    for path in paths:
-        with suppress(BadImage), _reading(path):  # The caller meets a bad image again.
-            if _is_deep(path):
-                images.append(inspect_image(path, trained.bands))
-    return Pixels(bands=trained.bands, white=white_level(images))
-
-
 def encode_png(image: NDArray[np.uint8]) -> bytes:
     return cv2.imencode(".png", image)[1].tobytes()
 
@@ -181,9 +169,9 @@ class _Tiff:
         self.height, self.width, self.bands = (*shape[1:], shape[0]) if self._bands_first else shape
         self.nbytes = self._stored.nbytes
         self.orientation = int(tag) if (tag := page.tags.valueof("Orientation")) in range(1, 9) else 1
-        self.is_deep = page.bitspersample > 8
+        is_deep = page.bitspersample > 8
         # OpenCV turns palettes, inks and JPEG's colour spaces into colours, and tifffile gives what is stored.
-        is_jpeg = page.compression == COMPRESSION.JPEG and self.bands <= 3 and not self.is_deep
+        is_jpeg = page.compression == COMPRESSION.JPEG and self.bands <= 3 and not is_deep
         is_linear = page.photometric in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB) and page.bitspersample >= 8
         self.holds_bands = is_linear and not is_jpeg
 
@@ -228,16 +216,6 @@ def _check_size(path: Path, width: int, height: int) -> None:
 def _is_tiff(path: Path) -> bool:
     with path.open("rb") as file:
         return file.read(4) in _TIFF_MAGIC
-
-
-def _is_deep(path: Path) -> bool:
-    """Tell from its header whether an image has more than 8 bits."""
-    if _is_tiff(path):
-        with TiffFile(path, is_ome=False) as file:
-            return _Tiff(file).is_deep
-    with path.open("rb") as stream:
-        header = stream.read(25)
-    return header.startswith(b"\x89PNG") and header[24:] == b"\x10"
 
 
 def _inspect_tiff(path: Path, bands: Bands | None) -> ImageInfo:

@@ -17,8 +17,7 @@ from rsrepro.datasets.formats.yolo import YAML_SUFFIXES
 from rsrepro.datasets.images import ImageInfo, inspect_images, white_level
 from rsrepro.datasets.known import KNOWN, KnownDataset
 from rsrepro.datasets.parts import merged, part_named_in, read_image_sets
-from rsrepro.datasets.pixels import FIRST_BANDS, Bands, Pixels
-from rsrepro.datasets.record import Dataset, Sample
+from rsrepro.datasets.record import FIRST_BANDS, Bands, Dataset, Pixels, Sample
 from rsrepro.datasets.validation import MAX_CLASSES, NOT_UTF8, ValidationLog
 from rsrepro.errors import UserError
 from rsrepro.utils import OnProgress, silent

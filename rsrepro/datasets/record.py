@@ -1,18 +1,32 @@
 """Define the records that every reader produces: a `Dataset` of `Sample` images."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
+from pydantic import PositiveFloat, PositiveInt
 
-from rsrepro.datasets.pixels import Pixels
+from rsrepro.records import Record
 
+if TYPE_CHECKING:  # Listing splits needs this module, and should not wait for NumPy.
+    import numpy as np
+    from numpy.typing import NDArray
+
+FIRST_BANDS = (1, 2, 3)
 STEPS_PER_PIXEL = 100  # Boxes are rounded to this, so that a copy in YOLO's fractions gives the very same boxes.
 
 RegionKind = Literal["crowd", "visdrone", "cut"]
+Bands = tuple[PositiveInt, PositiveInt, PositiveInt]  # A TIFF's red, green and blue, counted from 1.
+
+
+class Pixels(Record):
+    """A dataset's bands and scale. The defaults describe ordinary 8-bit images, and do not change a split's id."""
+
+    bands: Bands | None = None  # None takes the first three.
+    white: PositiveFloat | None = None  # The value that becomes 256, in images of more than 8 bits.
 
 
 class Region(NamedTuple):
@@ -44,7 +58,7 @@ class Sample:
     difficult: NDArray[np.bool_] | None = None
     ignored: NDArray[np.bool_] | None = None  # COCO's `ignore`.
     regions: tuple[Region, ...] = ()
-    scene: "Sample | None" = None  # The whole image that this tile was cut from.
+    scene: Sample | None = None  # The whole image that this tile was cut from.
     offset: tuple[int, int] = (0, 0)  # Where a tile's top left corner lies in its scene, as x and y.
 
 
@@ -63,8 +77,3 @@ class Dataset:
     notes: Mapping[str, Sequence[str]] = field(default_factory=dict)  # The places of each kind of change.
     oriented: bool = False  # Every sample then has polygons.
     pixels: Pixels = field(default_factory=Pixels)
-
-
-def flags_or_none(flags: Sequence[bool] | NDArray[np.bool_]) -> NDArray[np.bool_] | None:
-    """Return the flags as an array, or None if none is set."""
-    return np.array(flags, bool) if any(flags) else None

@@ -8,10 +8,9 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
+from rsrepro.datasets.boxes import flags_or_none
 from rsrepro.datasets.files import map_in_threads, pixel_budget
-from rsrepro.datasets.images import encode_png, read_image
-from rsrepro.datasets.pixels import Pixels
-from rsrepro.datasets.polygons import (
+from rsrepro.datasets.geometry import (
     STEPS_PER_PIXEL,
     box_corners,
     clip_polygon,
@@ -19,7 +18,8 @@ from rsrepro.datasets.polygons import (
     polygon_area,
     smallest_rectangles,
 )
-from rsrepro.datasets.record import Region, Sample, flags_or_none
+from rsrepro.datasets.images import encode_png, read_image
+from rsrepro.datasets.record import Pixels, Region, Sample
 from rsrepro.files import file_sha256, write_atomically
 from rsrepro.records import digest
 from rsrepro.utils import OnProgress

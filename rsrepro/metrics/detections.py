@@ -10,9 +10,9 @@ from typing import Self, get_args
 import numpy as np
 from numpy.typing import NDArray
 
+from rsrepro.datasets.geometry import HORIZONTAL, Geometry, boxes_of, geometry_of
 from rsrepro.datasets.record import Region, RegionKind, Sample
 from rsrepro.files import replacing
-from rsrepro.metrics.geometry import HORIZONTAL, Geometry, boxes_of, geometry_of
 
 UNREADABLE_ARRAYS = (OSError, EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile, zlib.error)
 """What reading a missing or damaged NumPy archive raises."""

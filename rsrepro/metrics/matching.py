@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from rsrepro.datasets.geometry import Overlap
 from rsrepro.metrics.detections import Boxes, Detections, Labels
-from rsrepro.metrics.geometry import Overlap
 
 IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 PAIRS_AT_ONCE = 50_000  # Bounds the memory on dense datasets, and keeps the arrays in the processor's cache.

@@ -4,7 +4,7 @@ import json
 import shutil
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Literal
@@ -55,9 +55,29 @@ def export_coco(workspace: Workspace, split: Split, folder: Path, on_progress: O
     with _new_folder(workspace, split, folder, on_progress) as scratch:
         (scratch / "annotations").mkdir()
         for subset, images in _copy_images(split, scratch, on_progress).items():
-            document = _coco_document(split, subset, images)
+            document = _subset_as_coco(split, subset, images)
             (scratch / "annotations" / f"instances_{subset}.json").write_text(json.dumps(document), encoding="utf-8")
     return folder / "annotations"
+
+
+def coco_document(
+    description: str,
+    classes: Sequence[str],
+    sizes_wh: Mapping[str, tuple[int, int]],
+    annotations: list[dict[str, object]],
+    first_image_id: int = 1,
+) -> dict[str, object]:
+    """Return the content of a COCO file. `sizes_wh` gives each image's size by its name, in the order of their ids."""
+    return {
+        "info": {"description": description},
+        "licenses": [],
+        "categories": [{"id": category_id, "name": name} for category_id, name in enumerate(classes, 1)],
+        "images": [
+            {"id": image_id, "file_name": name, "width": width, "height": height}
+            for image_id, (name, (width, height)) in enumerate(sizes_wh.items(), first_image_id)
+        ],
+        "annotations": annotations,
+    }
 
 
 @contextmanager
@@ -132,20 +152,15 @@ def _yolo_rows(sample: Sample) -> Iterator[str]:
         yield f"{class_id} {' '.join(f'{value:.8f}' for value in row)}\n"
 
 
-def _coco_document(split: Split, subset: Subset, images: dict[str, Sample]) -> dict[str, object]:
-    entries: list[dict[str, object]] = []
+def _subset_as_coco(split: Split, subset: Subset, images: dict[str, Sample]) -> dict[str, object]:
+    ids = split.coco_ids(subset)
     objects: list[dict[str, object]] = []
-    for image_id, (name, sample) in zip(split.coco_ids(subset), images.items(), strict=True):
-        entries.append({"id": image_id, "file_name": name, "width": sample.width, "height": sample.height})
+    for image_id, sample in zip(ids, images.values(), strict=True):
         for entry in _coco_objects(sample):
             objects.append({"id": len(objects) + 1, "image_id": image_id, **entry})
-    return {
-        "info": {"description": f"{split.info.name}, {subset} subset of the rsrepro split {split.info.id}"},
-        "licenses": [],
-        "categories": [{"id": index, "name": name} for index, name in enumerate(split.info.classes, 1)],
-        "images": entries,
-        "annotations": objects,
-    }
+    description = f"{split.info.name}, {subset} subset of the rsrepro split {split.info.id}"
+    sizes_wh = {name: (sample.width, sample.height) for name, sample in images.items()}
+    return coco_document(description, split.info.classes, sizes_wh, objects, first_image_id=ids.start)
 
 
 def _coco_objects(sample: Sample) -> Iterator[dict[str, object]]:

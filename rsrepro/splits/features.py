@@ -20,8 +20,7 @@ from threadpoolctl import threadpool_limits
 
 from rsrepro.datasets.files import map_in_threads, pixel_budget
 from rsrepro.datasets.images import read_image
-from rsrepro.datasets.pixels import Pixels
-from rsrepro.datasets.record import Sample
+from rsrepro.datasets.record import Pixels, Sample
 from rsrepro.files import write_atomically
 from rsrepro.records import digest
 from rsrepro.utils import OnProgress, silent

@@ -7,7 +7,7 @@ from typing import Literal
 
 from pydantic import ValidationError
 
-from rsrepro.datasets.pixels import Pixels
+from rsrepro.datasets.record import Pixels
 from rsrepro.errors import UserError
 from rsrepro.records import Record
 from rsrepro.utils import SPLIT_RATIO, SPLIT_SEED

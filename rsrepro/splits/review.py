@@ -13,8 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rsrepro.datasets.known import KNOWN
-from rsrepro.datasets.pixels import Pixels
-from rsrepro.datasets.record import Dataset, Sample
+from rsrepro.datasets.record import Dataset, Pixels, Sample
 from rsrepro.splits.features import SPAN, ImageFile
 from rsrepro.splits.groups import Link
 from rsrepro.splits.info import SUBSET_WORDS, SUBSETS, SplitInfo, split_command

@@ -12,8 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from rsrepro.datasets.files import name_key
-from rsrepro.datasets.pixels import Pixels
-from rsrepro.datasets.record import STEPS_PER_PIXEL, Sample
+from rsrepro.datasets.record import STEPS_PER_PIXEL, Pixels, Sample
 from rsrepro.records import digest
 from rsrepro.splits.balance import choose_training
 from rsrepro.splits.groups import group_numbers, same_bytes

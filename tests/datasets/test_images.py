@@ -7,8 +7,8 @@ import pytest
 from PIL import ExifTags, Image, ImageOps
 
 from rsrepro.datasets.images import BadImage, inspect_image, read_image
-from rsrepro.datasets.pixels import Pixels
 from rsrepro.datasets.read import read_dataset
+from rsrepro.datasets.record import Pixels
 from rsrepro.errors import UserError
 from tests.datasets.layouts import Scene, dior_robndbox, encoded, put, voc_xml
 

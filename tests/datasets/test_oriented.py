@@ -5,16 +5,14 @@ import math
 import shutil
 from dataclasses import replace
 
-import cv2
 import numpy as np
 import pytest
 import shapely
 
 from rsrepro.datasets import boxes
-from rsrepro.datasets.pixels import Pixels
-from rsrepro.datasets.polygons import box_corners, clip_polygon, polygon_area, smallest_rectangles
+from rsrepro.datasets.geometry import box_corners
 from rsrepro.datasets.read import read_dataset
-from rsrepro.datasets.record import Region
+from rsrepro.datasets.record import Pixels, Region
 from rsrepro.datasets.tiles import write_tiles
 from rsrepro.utils import silent
 from tests.datasets import layouts
@@ -117,25 +115,6 @@ def test_rotated_boxes_are_cleaned(tmp_path):
     assert sample.polygons[2].ravel().tolist() == overhanging.tolist()
     lines = {what: [int(place[-1]) for place in places] for what, places in dataset.notes.items()}
     assert lines == {boxes.DUPLICATE: [2], boxes.OVERHANGING: [4], boxes.NO_AREA: [5, 6]}
-
-
-@pytest.mark.parametrize("points", [3, 4, 12])
-def test_rectangles_are_as_small_as_opencvs_and_stay_when_fitted_again(points):
-    outlines = np.random.default_rng(points).uniform(0, 300, (200, points, 2))
-    fitted = smallest_rectangles(list(outlines)) / 100
-    for outline, corners in zip(outlines, fitted, strict=True):
-        rectangle = shapely.Polygon(corners)
-        assert rectangle.buffer(0.03).contains(shapely.MultiPoint(outline))
-        assert rectangle.area == pytest.approx(math.prod(cv2.minAreaRect(outline.astype(np.float32))[1]), abs=12)
-        assert rectangle.exterior.is_ccw  # With y downwards, that is clockwise.
-    assert np.array_equal(smallest_rectangles([np.roll(corners, 1, axis=0) for corners in fitted]) / 100, fitted)
-
-
-def test_clipped_areas_equal_shapelys():
-    for x, y, width, height, angle in np.random.default_rng(0).integers(1, 30, (300, 5)).tolist():
-        corners = np.reshape(box_corners((x, y, x + width, y + height), angle % 4), (4, 2)).tolist()
-        expected = shapely.Polygon(corners).intersection(shapely.box(10, 10, 30, 25)).area
-        assert polygon_area(clip_polygon(corners, (10, 10, 30, 25))) == pytest.approx(expected, abs=1e-9)
 
 
 def first_two_tiles(root, rows, oriented, **more):

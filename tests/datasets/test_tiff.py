@@ -5,9 +5,9 @@ import pytest
 import tifffile
 from PIL import Image
 
-from rsrepro.datasets.images import BadImage, inspect_image, pixels_for, read_image
-from rsrepro.datasets.pixels import Pixels
+from rsrepro.datasets.images import BadImage, inspect_image, pixels_for_prediction, read_image
 from rsrepro.datasets.read import DARK, read_dataset
+from rsrepro.datasets.record import Pixels
 from rsrepro.datasets.tiles import write_tiles
 from rsrepro.utils import silent
 from tests.datasets.layouts import Scene, encoded, put, refusal
@@ -137,9 +137,9 @@ def test_format_1_splits_scale_each_image_by_its_brightest_value(tmp_path):
 
 
 def test_new_images_take_the_trained_scale_or_else_share_one(tmp_path):
-    paths = [put(tmp_path / f"{k}.png", encoded(DEEP[..., 0] // k, "PNG")) for k in (1, 16)]
-    assert pixels_for(paths, Pixels(white=512)).white == 512
-    assert pixels_for([*paths, tmp_path / "missing.tif"], Pixels()).white == 4096
+    images = [inspect_image(put(tmp_path / f"{k}.png", encoded(DEEP[..., 0] // k, "PNG"))) for k in (1, 16)]
+    assert pixels_for_prediction(images, Pixels(white=512)).white == 512
+    assert pixels_for_prediction(images, Pixels()).white == 4096
 
 
 def test_tiles_follow_the_bands_and_are_not_reordered_twice(tmp_path):

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from rsrepro.datasets.geometry import HORIZONTAL
 from rsrepro.metrics.detections import Boxes, Detections, Labels
-from rsrepro.metrics.geometry import HORIZONTAL
 
 CLASSES = 4
 
@@ -55,3 +55,10 @@ def with_exceptions(labels, kinds=("difficult", "ignored", "crowd", "cut", "visd
         if kind not in flags
     }
     return replace(labels, **flags, regions=regions)
+
+
+def rotated(seed, count, spread=60):
+    rng = np.random.default_rng(seed)
+    return np.column_stack(
+        [rng.uniform(0, spread, (count, 2)), rng.lognormal(3, 1, (count, 2)), rng.uniform(-4, 4, count)]
+    )

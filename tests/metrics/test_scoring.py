@@ -6,10 +6,10 @@ import torch
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+from rsrepro.datasets.geometry import HORIZONTAL
 from rsrepro.datasets.record import Region, Sample
 from rsrepro.metrics import matching
 from rsrepro.metrics.detections import Detections, Labels
-from rsrepro.metrics.geometry import HORIZONTAL
 from rsrepro.metrics.scoring import Rule, accuracy, at_best_f1, score, score_whole_scenes, ultralytics_ap
 from rsrepro.models._ultralytics import metrics as stock_metrics
 from tests.metrics.simulated import CLASSES, simulate, with_exceptions

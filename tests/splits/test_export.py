@@ -5,7 +5,7 @@ import pytest
 from pycocotools.coco import COCO
 
 from rsrepro.datasets.images import read_image
-from rsrepro.datasets.pixels import Pixels
+from rsrepro.datasets.record import Pixels
 from rsrepro.errors import UserError
 from rsrepro.splits.export import export_coco, export_yolo
 from rsrepro.splits.make import make_split

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from rsrepro.datasets.images import read_image
-from rsrepro.datasets.pixels import Pixels
+from rsrepro.datasets.record import Pixels
 from rsrepro.datasets.tiles import scene_name, windows
 from rsrepro.errors import UserError
 from rsrepro.splits.export import export_yolo

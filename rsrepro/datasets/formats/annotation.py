@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from rsrepro.datasets.files import IMAGE_SUFFIXES, Tree, words
+from rsrepro.datasets.geometry import box_corners, enclosing_box
 from rsrepro.datasets.images import BadImage, inspect_image
 from rsrepro.datasets.known import KnownDataset
-from rsrepro.datasets.polygons import box_corners, enclosing_box
 from rsrepro.datasets.record import RegionKind
 from rsrepro.datasets.validation import ValidationLog
 from rsrepro.utils import OnProgress

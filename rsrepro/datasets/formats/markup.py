@@ -18,8 +18,8 @@ from rsrepro.datasets.formats.annotation import (
     number,
     parse_size,
 )
+from rsrepro.datasets.geometry import box_corners
 from rsrepro.datasets.parts import part_named_in
-from rsrepro.datasets.polygons import box_corners
 from rsrepro.datasets.validation import MAX_COCO_BYTES, ValidationLog
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")

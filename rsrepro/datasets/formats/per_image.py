@@ -27,7 +27,7 @@ from rsrepro.datasets.formats.annotation import (
     stem_of,
     unread_stems,
 )
-from rsrepro.datasets.polygons import enclosing_box
+from rsrepro.datasets.geometry import enclosing_box
 from rsrepro.datasets.validation import NOT_UTF8, ValidationLog
 
 NO_LABELS = "images without a label file, left out (a background image needs a file with no objects)"
