@@ -1,1 +1,1 @@
-"""Model and module names: canonical spelling, slots, fidelity and where each is defined."""
+"""Turn a model's name into a `ModelSpec`: a baseline, its edits, and the user's recorded code."""

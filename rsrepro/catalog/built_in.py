@@ -1,9 +1,64 @@
-"""List the built-in baselines, modules and comparison models."""
+"""Describe the modules and networks that models are made of, list the built-in ones, and find them by name."""
 
 import re
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
+from typing import Literal, get_args
 
-from rsrepro.catalog.entry import END_OF_BACKBONE, SITES, Entry
+from rsrepro.errors import UserError
+
+Slot = Literal["downsample", "block", "top_down", "bottom_up", "pre_head", "head", "box_loss", "class_loss", "assigner"]
+"""The named parts of a baseline that a module can replace."""
+
+Edit = Literal[Slot, "replace", "insert_after", "p2", "width", "recipe"]
+"""Everything that a module can do to a baseline."""
+
+Site = Literal["backbone", "top_down", "bottom_up"]
+"""The three sections of a baseline, in which `replace` and the `block` slot look for layers."""
+
+Fidelity = Literal["stock", "authors' code", "description", "approximation", "own"]
+"""What an implementation follows, surest first. A model has the last grade that any of its parts has."""
+
+SITES: tuple[Site, ...] = get_args(Site)
+LOSS_SLOTS: tuple[Slot, ...] = ("box_loss", "class_loss", "assigner")
+END_OF_BACKBONE = "backbone"  # Stands for the number of the backbone's last layer.
+
+FIDELITY_MEANINGS: dict[Fidelity, str] = {
+    "stock": "Ultralytics' or torchvision's own parts",
+    "authors' code": "written to match the code that its authors released",
+    "description": "rebuilt from a published description, with no code to check against",
+    "approximation": "its structure is not published in enough detail, so parts of it are our guess",
+    "own": "defined by the study",
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A module that edits a baseline or, with no `edit`, a whole network.
+
+    `source` is "module:attribute", so that the catalog needs no torch. A module is made as its edit requires (see
+    models/edits.py), and a network as `source(num_classes, recipe)`, giving a Detector. Both also get `options`.
+    A network whose `source` is a model YAML is built by Ultralytics' parser, and only such a network takes edits.
+    """
+
+    name: str
+    label: str
+    fidelity: Fidelity
+    source: str
+    edit: Edit | None = None
+    options: Mapping[str, object] = field(default_factory=dict)
+    sites: tuple[Site, ...] = SITES
+    layers: tuple[int | str, ...] = ()  # For `replace` and `insert_after`: the baseline's numbers, or class names.
+    skips: tuple[tuple[Site, int], ...] = ()  # The sites and strides whose block the `block` slot leaves alone.
+    aliases: tuple[str, ...] = ()
+    no_verdict: str = ""  # Why its published gain cannot be judged, as a clause. Approximations need not say.
+    size_note: str = ""  # Why its size differs from the published one, as a sentence.
+
+    @property
+    def is_yaml(self) -> bool:
+        return self.source.endswith(".yaml")
+
 
 # Each pattern with the scales that fill it. A test compares this with Ultralytics' folder of model files.
 FAMILIES = {
@@ -24,14 +79,13 @@ def _baseline(name: str) -> Entry:
         re.sub(r"^yolo(?=\d)", "yolov", name),  # Papers write YOLOv11n.
         re.sub(r"^(yolov[58].)-p6$", r"\g<1>6", name),
         re.sub(r"^(yolov3.*|yolov5.)$", r"\1u", name),  # Ultralytics calls its anchor-free weights so.
-        *(["yolov8"] if name == "yolov8n" else []),  # As both papers call it.
+        re.sub(r"^yolov8n$", "yolov8", name),  # As both papers call it.
     }
     return Entry(name, label, "stock", f"{name}.yaml", aliases=tuple(sorted(spellings - {name})))
 
 
-BASELINES = {
-    entry.name: entry for pattern, scales in FAMILIES.items() for entry in map(_baseline, map(pattern.format, scales))
-}
+_BASELINE_NAMES = [pattern.format(scale) for pattern, scales in FAMILIES.items() for scale in scales]
+BASELINES = {name: _baseline(name) for name in _BASELINE_NAMES}
 BASELINE = BASELINES["yolov8n"]
 """The baseline of a model whose name gives none."""
 
@@ -268,11 +322,13 @@ _ULTRALYTICS = tuple(
     )
 )
 
-
 COMPARISON_MODELS: tuple[Entry, ...] = (*_COMPARED_BLOCKS, *_TORCHVISION, *_ULTRALYTICS, *_REBUILT)
 
 ENTRIES = (BASELINE, *MODULES, *COMPARISON_MODELS)
 """The papers' models, and every built-in module."""
+
+BUILT_IN = {name: entry for entry in (*BASELINES.values(), *ENTRIES) for name in (entry.name, *entry.aliases)}
+"""Every built-in entry, by its name and by each of its aliases."""
 
 _OTHER_TASKS = {
     r"-obb$": "Name the plain model: a split that was made with --oriented gives it an OBB head.",
@@ -281,7 +337,40 @@ _OTHER_TASKS = {
 }
 
 
-def baseline_hint(word: str) -> str:
+def find_entries(name: str, own: Iterable[Entry] = ()) -> list[Entry]:
+    """Find the entries that a name joins by +, in its order. The study's `own` entries hide built-in ones."""
+    known = BUILT_IN | {entry.name: entry for entry in own}
+    full_models = {label.lower(): modules for label, modules in FULL_MODELS.items()}
+    entries = []
+    for word in name.lower().split("+"):
+        if word in full_models:
+            entries += [BASELINE, *(known[module] for module in full_models[word])]
+        elif word in known:
+            entries.append(known[word])
+        else:
+            place = f" in '{name}'" if "+" in name else ""
+            hint = _baseline_hint(word) or _spelling_hint(word, [*known, *full_models])
+            raise UserError(f"There is no model or module '{word}'{place}. {hint}")
+    return entries
+
+
+def full_model_label(parts: Sequence[Entry]) -> str:
+    """Return the label of a combination that has one, such as FFR-YOLO. It is empty for any other."""
+    for label, modules in FULL_MODELS.items():
+        if list(parts) == [BASELINE, *(BUILT_IN[module] for module in modules)]:
+            return label
+    return ""
+
+
+def _spelling_hint(word: str, names: Iterable[str]) -> str:
+    # Another scale or version is another network, so a near spelling of one is never suggested.
+    candidates = [name for name in names if not re.match(r"yolov?\d|rtdetr", name)]
+    close = get_close_matches(word, candidates, n=1, cutoff=0.7)
+    suggestion = f"Did you mean '{close[0]}'? " if close else ""
+    return f"{suggestion}`rsrepro models` lists them."
+
+
+def _baseline_hint(word: str) -> str:
     """Say what to type in place of a word that looks like one of Ultralytics' models. Empty for any other word."""
     if word.endswith(".pt"):
         return f"Name the model without .pt, and give the file as its weights: --weights {word}"

@@ -1,15 +1,36 @@
 """Turn the name that a user types into one canonical model, with the user's own files that it needs."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import combinations
 from pathlib import Path
 
-from rsrepro.catalog.built_in import BASELINE, BASELINES, ENTRIES, FULL_MODELS, READY_MADE
-from rsrepro.catalog.model import Model, parse_model_name
-from rsrepro.catalog.revisions import revisions
+from rsrepro.catalog.built_in import (
+    BASELINE,
+    BASELINES,
+    ENTRIES,
+    FULL_MODELS,
+    READY_MADE,
+    Edit,
+    Entry,
+    find_entries,
+    full_model_label,
+)
 from rsrepro.catalog.spec import Custom, ModelSpec, UserYaml, Variant, name_of_file, read_user_yaml
 from rsrepro.catalog.yaml_config import local_file, read_config
 from rsrepro.errors import UserError
+
+_SLOT_JOBS: dict[Edit, str] = {
+    "downsample": "replace the backbone's strided convolutions",
+    "block": "replace the C2f blocks",
+    "top_down": "replace the top-down half of the neck",
+    "bottom_up": "replace the bottom-up half of the neck",
+    "pre_head": "sit between the neck and the head",
+    "head": "replace the head",
+    "box_loss": "replace the box loss",
+    "class_loss": "replace the class loss",
+    "assigner": "replace the assigner",
+}
 
 # A study may give its own parts the names of the ready-made rows, but not those of the papers' models.
 _RESERVED = {name for entry in ENTRIES if entry not in READY_MADE for name in (entry.name, *entry.aliases)}
@@ -18,16 +39,16 @@ _RESERVED = {name for entry in ENTRIES if entry not in READY_MADE for name in (e
 def resolve_model(
     name: str,
     custom: Iterable[Custom] = (),
-    baseline: str = BASELINE.name,
+    baseline: ModelSpec | None = None,
     folder: Path = Path(),
     code: Sequence[Path] = (),
 ) -> ModelSpec:
     """Find the model that a name such as `yolo11s+fapd+p2` means.
 
     Args:
-        name: A network and its modules, joined by +. A network that ends in .yaml is a model file.
+        name: A network and its modules, joined by +, in any order and any case. The network may be a model YAML.
         custom: The study's own parts, of which the result keeps those that it uses.
-        baseline: The network, where `name` has only modules.
+        baseline: The model that the modules are added to, where `name` has no network. The default is YOLOv8n.
         folder: Where a model file is looked for, before those that Ultralytics ships.
         code: The Python files that hold a model file's own classes.
 
@@ -45,27 +66,66 @@ def resolve_model(
                 own[key] = read_user_yaml(word, folder, code)
             elif local_file(word, folder) and not _is_read_from(own[key], word, folder):
                 raise UserError(f"{word} and a different model would both be called {key}. Rename the file.")
-    model = parse_model_name("+".join(words), [part.entry() for part in own.values()], baseline)
-    used = tuple(own[entry.name] for entry in model.parts if entry.name in own)
-    network_only = Model(model.network, tuple(module for module in model.modules if module.edit != "recipe"))
-    spec = ModelSpec(
-        name=model.name,
-        custom=used,
-        revisions=current_revisions(model, used),
-        network_name=network_only.name if model.settings else "",
+    name = "+".join(words)
+    entries = find_entries(name, [part.entry() for part in own.values()])
+    if all(entry.edit for entry in entries):
+        missing = [part for part in (baseline.parts if baseline else [BASELINE]) if part not in entries]
+        entries = [*missing, *entries]
+        name = "+".join([*(part.name for part in missing), name])
+    return combine(entries, own, name)
+
+
+def combine(entries: Sequence[Entry], own: Mapping[str, Custom], name: str) -> ModelSpec:
+    """Make the model of one network and its modules, or raise a UserError if they cannot be combined.
+
+    Args:
+        entries: The network and the modules, in any order.
+        own: The study's own parts by name, of which the result keeps those that it uses.
+        name: What an error calls the model.
+    """
+    network, *other_networks = (entry for entry in entries if not entry.edit)
+    modules = sorted((entry for entry in entries if entry.edit), key=lambda module: module.name)
+    network_edits = [module for module in modules if module.edit != "recipe"]
+    if other_networks:
+        raise UserError(f"'{name}' joins two whole networks. Name one, then its modules, as in yolov8n+fapd+sdde.")
+    if network_edits and not network.is_yaml:
+        raise UserError(f"'{name}': only Ultralytics' models and model files take modules, and not {network.name}.")
+    for first, second in combinations(modules, 2):
+        if first.name == second.name:
+            raise UserError(f"'{name}' includes {first.name} twice.")
+        if job := _shared_job(first, second):
+            raise UserError(f"'{name}': {first.name} and {second.name} cannot be combined, because both {job}.")
+    parts = [network, *modules]
+    model = ModelSpec(
+        name=_canonical_name(parts),
+        custom=tuple(own[part.name] for part in parts if part.name in own),
+        network_name=_canonical_name([network, *network_edits]) if network_edits != modules else "",
     )
-    vars(spec)["parsed"] = model  # Fills the cached property, so that the name is not parsed again.
+    return model.model_copy(update={"revisions": model.current_revisions()})
+
+
+def describe(spec: ModelSpec) -> ModelSpec:
+    """Return the model itself, which now has all that this once looked up. It goes once nothing calls it."""
     return spec
 
 
-def describe(spec: ModelSpec) -> Model:
-    """Return a model's network and modules, with its label and its fidelity."""
-    return spec.parsed
+def _canonical_name(parts: Sequence[Entry]) -> str:
+    return full_model_label(parts).lower() or "+".join(part.name for part in parts)
 
 
-def current_revisions(model: Model, custom: Iterable[Custom]) -> tuple[tuple[str, str], ...]:
-    """Return what `ModelSpec.revisions` would be for the model if it were planned now."""
-    return revisions([*model.parts, *(part.original() for part in custom if isinstance(part, Variant))])
+def _shared_job(first: Entry, second: Entry) -> str:
+    """Say what two modules both do, as far as that shows without the baseline's layers. Empty if they combine."""
+    if first.edit != second.edit or not set(first.sites) & set(second.sites):
+        return ""
+    if first.edit in _SLOT_JOBS:
+        return f"{_SLOT_JOBS[first.edit]} (the {first.edit} slot), and a slot holds one module"
+    if first.edit == "recipe":
+        return next((f"set {key}" for key in first.options if key in second.options), "")
+    for layer in first.layers:
+        if layer in second.layers:
+            verb = "replace" if first.edit == "replace" else "are inserted after"
+            return f"{verb} layer {layer}" if isinstance(layer, int) else f"{verb} the {layer}"
+    return ""
 
 
 def _words(name: str, folder: Path) -> list[str]:

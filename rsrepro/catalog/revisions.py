@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
-from rsrepro.catalog.entry import Entry
+from rsrepro.catalog.built_in import Entry
 from rsrepro.catalog.user_code import needed_code, outline
 from rsrepro.records import digest
 
@@ -22,12 +22,14 @@ _COVERED = ("rsrepro.models.blocks.", "rsrepro.models.comparisons.")
 def revisions(entries: Iterable[Entry]) -> tuple[tuple[str, str], ...]:
     """Return the name and revision of each built-in entry that is not at revision 1."""
     changed = []
-    for entry in (entry for entry in entries if entry.fidelity != "own"):
-        actual = fingerprint(entry)
-        if actual is not None:
-            recorded, number = recorded_revisions().get(entry.name, ("", 0))
-            if (revision := str(number) if actual == recorded else actual) != "1":
-                changed.append((entry.name, revision))
+    for entry in entries:
+        actual = None if entry.fidelity == "own" else fingerprint(entry)
+        if actual is None:
+            continue
+        recorded, number = recorded_revisions().get(entry.name, ("", 0))
+        revision = str(number) if actual == recorded else actual
+        if revision != "1":
+            changed.append((entry.name, revision))
     return tuple(changed)
 
 

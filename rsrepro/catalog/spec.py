@@ -5,24 +5,30 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import Field, JsonValue
 
-from rsrepro.catalog.built_in import COMPARISON_MODELS, MODULES
-from rsrepro.catalog.entry import SITES, Edit, Entry, Site
-from rsrepro.catalog.model import Model, parse_model_name
+from rsrepro.catalog.built_in import (
+    BASELINE,
+    BUILT_IN,
+    READY_MADE,
+    SITES,
+    Edit,
+    Entry,
+    Fidelity,
+    Site,
+    find_entries,
+    full_model_label,
+)
+from rsrepro.catalog.revisions import revisions
 from rsrepro.catalog.user_code import UserCode, find_class, outline, read_code
 from rsrepro.catalog.yaml_config import is_shipped, read_config, scale_is_assumed, stock_layers
 from rsrepro.errors import UserError
 from rsrepro.records import Record
 
-BUILT_IN_MODULES = {
-    name: entry for entry in (*MODULES, *COMPARISON_MODELS) if entry.edit for name in (entry.name, *entry.aliases)
-}
 
-
-class Named(Record):
+class CustomPart(Record):
     """A part that a study defines. Its `entry()` describes it, and its `identity()` is what a run's id covers."""
 
     name: str
@@ -32,10 +38,10 @@ class Named(Record):
         return hash(self.name)
 
 
-class Placed(Named):
+class PlacedModule(CustomPart):
     """A module with its place in the network, and the keyword arguments that it is made with."""
 
-    slot: Edit
+    slot: Edit  # Any kind of edit. Format 1 had only slots, and stored this field under that name.
     options: dict[str, JsonValue] = Field(default_factory=dict)
     sites: tuple[Site, ...] = SITES
     layers: tuple[int | str, ...] = ()
@@ -44,7 +50,7 @@ class Placed(Named):
         return [self.options, sorted(set(self.sites)), *sorted(set(self.layers), key=str)]
 
 
-class UserBlock(Placed, UserCode):
+class UserBlock(PlacedModule, UserCode):
     """A module from the user's own file."""
 
     def entry(self) -> Entry:
@@ -55,7 +61,7 @@ class UserBlock(Placed, UserCode):
         return [self.slot, self.attribute, outline(self.needed()), *self._place_identity(), *self.imports_identity()]
 
 
-class Variant(Placed):
+class Variant(PlacedModule):
     """A built-in module, or a block of Ultralytics', in another place or with other options."""
 
     of: str
@@ -63,7 +69,7 @@ class Variant(Placed):
     def original(self) -> Entry:
         """Return the module that it is a variant of."""
         stock = Entry(self.of, self.of, "stock", f"rsrepro.models._ultralytics:modules.{self.of}")
-        return BUILT_IN_MODULES.get(self.of, stock)
+        return BUILT_IN.get(self.of, stock)
 
     def entry(self) -> Entry:
         original = self.original()
@@ -84,7 +90,7 @@ class Variant(Placed):
         return [self.slot, self.of, *self._place_identity()]
 
 
-class RecipeChange(Named):
+class RecipeChange(CustomPart):
     """A module that changes recipe values, and nothing in the network."""
 
     settings: dict[str, bool | int | float | str]
@@ -96,7 +102,7 @@ class RecipeChange(Named):
         return self.settings
 
 
-class UserYaml(Named):
+class UserYaml(CustomPart):
     """A network from a model YAML, with those of its classes that are the user's own."""
 
     config: dict[str, Any]
@@ -114,7 +120,7 @@ class UserYaml(Named):
         return not self.classes and is_shipped(self.name, self.config)
 
 
-class Control(Named):
+class Control(CustomPart):
     """A module that widens the baseline until it has the FLOPs of another model."""
 
     of: "ModelSpec"
@@ -139,7 +145,10 @@ class Weights(Record):
 
 
 class ModelSpec(Record):
-    """A baseline with its edits."""
+    """A network and the modules that edit it.
+
+    Only the name and the study's own parts are stored. What the catalog knows of them is looked up on first use.
+    """
 
     name: str  # Canonical: two spellings of one model have one name.
     custom: tuple[Custom, ...] = ()  # The study's own parts that the name mentions, in its order.
@@ -149,9 +158,72 @@ class ModelSpec(Record):
     network_name: str = ""  # The name without the modules that only change the recipe, if it has such.
 
     @cached_property
-    def parsed(self) -> Model:
-        """Return the network and modules that its name stands for. A `model_copy` must keep `name` and `custom`."""
-        return parse_model_name(self.name, [part.entry() for part in self.custom])
+    def parts(self) -> tuple[Entry, ...]:
+        """Return the network, and then its modules by name. A `model_copy` must keep `name` and `custom`."""
+        return tuple(find_entries(self.name, [part.entry() for part in self.custom]))
+
+    @property
+    def network(self) -> Entry:
+        return self.parts[0]
+
+    @property
+    def modules(self) -> tuple[Entry, ...]:
+        return self.parts[1:]
+
+    @property
+    def module_names(self) -> tuple[str, ...]:
+        return tuple(module.name for module in self.modules)
+
+    @property
+    def control(self) -> Control | None:
+        return next((part for part in self.custom if isinstance(part, Control)), None)
+
+    @property
+    def label(self) -> str:
+        if self.control:
+            return self.control.label
+        return full_model_label(self.parts) or " + ".join(part.label for part in self.parts)
+
+    @property
+    def fidelity(self) -> Fidelity:
+        return max((part.fidelity for part in self.parts), key=get_args(Fidelity).index)
+
+    @property
+    def no_verdict(self) -> str:
+        """Say, as a clause, why its published gain cannot be judged. Empty if it can."""
+        for part in self.parts:
+            if part.no_verdict or part.fidelity == "approximation":
+                return part.no_verdict or f"{part.label} is an approximation"
+        return ""
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Return the recipe values that its modules set."""
+        changes = [part for part in self.custom if isinstance(part, RecipeChange)]
+        return {key: value for change in changes for key, value in change.settings.items()}
+
+    @property
+    def box_loss(self) -> str:
+        """Name the loss on horizontal boxes. Empty for a network that is not one of Ultralytics' YOLOs."""
+        if module := self.module("box_loss"):
+            return module.label
+        return "CIoU" if self.network.is_yaml and "rtdetr" not in self.network.name else ""
+
+    @property
+    def needs_trial(self) -> bool:
+        """Say whether it should be tried before training. The papers' own models are covered by our tests."""
+        if self.fidelity == "own" or self.control or any(module in READY_MADE for module in self.modules):
+            return True
+        return bool(self.modules) and self.network != BASELINE
+
+    def module(self, edit: Edit) -> Entry | None:
+        """Return its first module that makes this kind of edit."""
+        return next((module for module in self.modules if module.edit == edit), None)
+
+    def current_revisions(self) -> tuple[tuple[str, str], ...]:
+        """Return what `revisions` would be if the model were planned now."""
+        originals = [part.original() for part in self.custom if isinstance(part, Variant)]
+        return revisions([*self.parts, *originals])
 
     def identity(self) -> object:
         """Return JSON-like content that is equal for equal rows of a table."""
@@ -184,7 +256,7 @@ class ModelSpec(Record):
 def read_user_block(
     name: str, slot: Edit, path: Path, attribute: str, *, label: str = "", folder: Path | None = None, **place: Any
 ) -> UserBlock:
-    """Read, but do not run, the class or function `attribute` of a Python file. `place` holds fields of `Placed`."""
+    """Read, but do not run, a class or function of a Python file. `place` holds other fields of `PlacedModule`."""
     code = read_code(path, attribute, folder)
     return UserBlock(name=name.lower(), label=label or name, slot=slot, **dict(code), **place)
 

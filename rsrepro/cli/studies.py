@@ -84,8 +84,7 @@ def _print_table(listed: list["Listed"]) -> None:
 
 
 def _print_legend(listed: list["Listed"]) -> None:
-    from rsrepro.catalog.built_in import FAMILIES
-    from rsrepro.catalog.entry import FIDELITY_MEANINGS
+    from rsrepro.catalog.built_in import FAMILIES, FIDELITY_MEANINGS
 
     grades = {row.model.fidelity for row in listed}
     places: dict[str, set[str]] = {}

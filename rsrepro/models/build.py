@@ -17,9 +17,8 @@ from unittest.mock import patch
 import torch
 from torch import nn
 
-from rsrepro.catalog.entry import LOSS_SLOTS, Entry
-from rsrepro.catalog.names import current_revisions, describe
-from rsrepro.catalog.spec import Control, ModelSpec, UserBlock, UserYaml
+from rsrepro.catalog.built_in import LOSS_SLOTS, Entry
+from rsrepro.catalog.spec import ModelSpec, UserBlock, UserYaml
 from rsrepro.catalog.yaml_config import read_config
 from rsrepro.errors import UserError
 from rsrepro.models._ultralytics import inherits, modules
@@ -67,16 +66,15 @@ def build_detector(spec: ModelSpec, num_classes: int, recipe: Recipe) -> Detecto
     Raises:
         UserError: A module has no place, clashes with another, fails, or patches torch or Ultralytics.
     """
-    model = describe(spec)
-    if changed := sorted({name for name, _ in set(spec.revisions) ^ set(current_revisions(model, spec.custom))}):
+    if changed := sorted({name for name, _ in set(spec.revisions) ^ set(spec.current_revisions())}):
         raise UserError(
             f"The definition of {' and '.join(changed)} has changed since this run of {spec.name} was planned. "
             "Train it again, or use the version of rsrepro that planned it."
         )
-    if not model.network.is_yaml:
+    if not spec.network.is_yaml:
         if spec.oriented:
-            raise UserError(f"{model.network.label} cannot detect rotated boxes. Make a split without --oriented.")
-        detector = pkgutil.resolve_name(model.network.source)(num_classes, recipe, **model.network.options)
+            raise UserError(f"{spec.network.label} cannot detect rotated boxes. Make a split without --oriented.")
+        detector = pkgutil.resolve_name(spec.network.source)(num_classes, recipe, **spec.network.options)
         detector.max_det = recipe.max_det
         return detector
     return _build_from_yaml(spec, num_classes, recipe, _control_widths(spec, num_classes, recipe))
@@ -84,21 +82,20 @@ def build_detector(spec: ModelSpec, num_classes: int, recipe: Recipe) -> Detecto
 
 def _build_from_yaml(spec: ModelSpec, num_classes: int, recipe: Recipe, widths: Mapping[str, int]) -> Detector:
     """Build a model in which the layers that `widths` names have those widths."""
-    model = describe(spec)
     with PatchGuard(spec) as guard:
         builder = _Builder(spec, num_classes, recipe, guard)
         layers = [
             replace(layer, row=layer.row._replace(width=widths[layer.key])) if layer.key in widths else layer  # type: ignore[union-attr]
             for layer in read_layers(builder.parser.config)
         ]
-        if edits := [module for module in model.modules if module.edit not in ("recipe", "width")]:
-            layers = Editor(layers, _baseline_info(spec, num_classes, recipe), builder, model.network.name).apply(edits)
+        if edits := [module for module in spec.modules if module.edit not in ("recipe", "width")]:
+            layers = Editor(layers, _baseline_info(spec, num_classes, recipe), builder, spec.network.name).apply(edits)
         return builder.build_detector(layers)
 
 
 def _baseline_info(spec: ModelSpec, num_classes: int, recipe: Recipe) -> dict[str, LayerInfo]:
     """Build the plain baseline once, to learn each layer's width and stride."""
-    name = describe(spec).network.name
+    name = spec.network.name
     plain = ModelSpec(name=name, custom=tuple(part for part in spec.custom if part.name == name))
     if (identity := digest(plain.identity())) not in _baseline_info_cache:
         with forked_generators(), PatchGuard(plain) as guard:
@@ -116,8 +113,7 @@ def _baseline_info(spec: ModelSpec, num_classes: int, recipe: Recipe) -> dict[st
 
 def _control_widths(spec: ModelSpec, num_classes: int, recipe: Recipe) -> dict[str, int]:
     """Find the layers' widths that give a control the FLOPs of its full model. Any other model gets none."""
-    control = next((part for part in spec.custom if isinstance(part, Control)), None)
-    if not control:
+    if not (control := spec.control):
         return {}
     if (identity := digest([spec.identity(), spec.oriented, num_classes])) not in _control_widths_cache:
         with forked_generators():
@@ -142,7 +138,7 @@ class _Builder:
     """The maker of one model's layers, head and losses. It loads the user's classes when it is made."""
 
     def __init__(self, spec: ModelSpec, num_classes: int, recipe: Recipe, guard: PatchGuard) -> None:
-        self._spec, self._model, self._recipe, self._num_classes = spec, describe(spec), recipe, num_classes
+        self._spec, self._recipe, self._num_classes = spec, recipe, num_classes
         self._user_modules: dict[str, Callable[..., Any]] = {}  # By the module's name.
         config, yaml_classes = None, {}
         for part in spec.custom:
@@ -155,7 +151,7 @@ class _Builder:
                     with self._wrap_errors(None, f"could not load {code.attribute}"):
                         yaml_classes[code.attribute] = load(code, guard)
         guard.check()
-        self.parser = Parser(config or read_config(self._model.network.source, folder=None), num_classes, yaml_classes)
+        self.parser = Parser(config or read_config(self._spec.network.source, folder=None), num_classes, yaml_classes)
 
     def build_detector(self, layers: Sequence[Layer]) -> Detector:
         *body_layers, head_layer = layers
@@ -165,7 +161,7 @@ class _Builder:
             levels = maps_in(gather(head_layer.sources, shapes))
             head = self._make_head(head_layer.row, levels)
             body = LayerGraph(layers, made, int(max(level.stride for level in levels)))
-            entries = {slot: self._model.module(slot) for slot in LOSS_SLOTS}
+            entries = {slot: self._spec.module(slot) for slot in LOSS_SLOTS}
             losses = {str(slot): self._make_loss_part(entry) for slot, entry in entries.items() if entry}
             if not inherits(type(head), "RTDETRDecoder"):
                 return yolo_detector(body, head, self._recipe, **losses)
@@ -217,7 +213,7 @@ class _Builder:
 
     def _make_head(self, row: YamlRow, levels: list[MapShape]) -> Any:
         """Make the YAML's head, or the module in the head slot, with its strides and initial biases."""
-        entry, config = self._model.module("head"), self.parser.config
+        entry, config = self._spec.module("head"), self.parser.config
         kind = self._head_class(row, entry)
         if inherits(kind, "RTDETRDecoder") and not entry:
             return self.parser.make(row, levels)
@@ -272,7 +268,7 @@ class _Builder:
 
     def _wrap_errors(self, entry: Entry | None, failure: str) -> AbstractContextManager[None]:
         """Report an exception as a failure of the module `entry`, or else of the model."""
-        if not self._model.needs_trial:  # A fault in the papers' own models is ours, and keeps its traceback.
+        if not self._spec.needs_trial:  # A fault in the papers' own models is ours, and keeps its traceback.
             return nullcontext()
         if not entry:
             subject = f"Model '{self._spec.name}'"

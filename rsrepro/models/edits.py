@@ -21,7 +21,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import nn
 
-from rsrepro.catalog.entry import END_OF_BACKBONE, Entry, Site
+from rsrepro.catalog.built_in import END_OF_BACKBONE, Entry, Site
 from rsrepro.errors import UserError
 from rsrepro.models._ultralytics import inherits, modules
 from rsrepro.models.graph import IMAGES, Layer, MapShape, Parser, Shape, YamlRow, gather, keys_of, maps_in

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rsrepro.catalog.entry import Entry
+from rsrepro.catalog.built_in import Entry
 from rsrepro.errors import UserError
 from rsrepro.models._ultralytics import modules, ops, tasks
 from rsrepro.models.detector import lay_out_kernels

@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rsrepro.catalog.built_in import ENTRIES
-from rsrepro.catalog.model import Model
-from rsrepro.catalog.names import describe, resolve_model
+from rsrepro.catalog.names import resolve_model
 from rsrepro.catalog.spec import ModelSpec
 from rsrepro.records import digest
 from rsrepro.studies.load import PAPERS, load_study
@@ -34,7 +33,7 @@ class Size(NamedTuple):
 class Listed(NamedTuple):
     """A model with our measured size and the published one."""
 
-    model: Model
+    model: ModelSpec
     size: Size
     published_params_m: list[str]  # As printed. Papers may disagree.
     published_gflops: list[str]
@@ -54,7 +53,7 @@ def list_models(paper: str | None = None, on_progress: OnProgress = silent) -> l
     listed = []
     for name, spec in specs.items():
         published = _printed(studies, name, "params"), _printed(studies, name, "gflops")
-        listed.append(Listed(describe(spec), size_of(spec), *published))
+        listed.append(Listed(spec, size_of(spec), *published))
         on_progress("Measuring models", len(listed), len(specs))
     return listed
 

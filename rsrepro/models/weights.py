@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from rsrepro.catalog.spec import Control, ModelSpec, Weights
+from rsrepro.catalog.spec import ModelSpec, Weights
 from rsrepro.errors import UserError
 from rsrepro.models.detector import Detector
 from rsrepro.models.graph import LayerGraph
@@ -50,7 +50,7 @@ def load_pretrained(workspace: Workspace, model: ModelSpec, detector: Detector) 
         return None
     sources = _by_layer(_read_pretrained(workspace, model.weights, detector))
     pairs = _pair_layers(_by_layer(detector.state_dict(keep_vars=True)), sources)
-    if not pairs and not any(isinstance(part, Control) for part in model.custom):
+    if not pairs and not model.control:
         raise UserError(
             f"The weights in {model.weights.file_name} fit no layer of {model.name}. "
             "Give the weights of that network, at that scale."

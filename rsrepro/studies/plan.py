@@ -4,7 +4,7 @@ import hashlib
 import math
 from collections.abc import Mapping, Sequence
 
-from rsrepro.catalog.names import describe, resolve_model
+from rsrepro.catalog.names import resolve_model
 from rsrepro.catalog.spec import ModelSpec, Weights
 from rsrepro.errors import UserError
 from rsrepro.files import write_atomically
@@ -138,10 +138,10 @@ def _named_models(study: Study, names: Sequence[str]) -> dict[str, ModelSpec]:
     models: dict[str, ModelSpec] = {}
     baseline = study.models[study.baseline]
     for name in names:
-        spec = resolve_model(name, study.custom, study.baseline)
+        spec = resolve_model(name, study.custom, baseline)
         if spec.name in study.models:
             spec = study.models[spec.name]
-        elif describe(spec).network == describe(baseline).network:
+        elif spec.network == baseline.network:
             spec = spec.model_copy(update={"weights": baseline.weights})
         if models.get(spec.name, spec).identity() != spec.identity():
             raise UserError(f"{name} and a different model would both be called {spec.name}. Rename the file.")

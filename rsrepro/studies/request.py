@@ -4,7 +4,7 @@ from functools import cached_property
 
 from pydantic import Field
 
-from rsrepro.catalog.spec import Control, ModelSpec, RecipeChange
+from rsrepro.catalog.spec import ModelSpec
 from rsrepro.records import Record, digest
 from rsrepro.splits.info import SplitInfo
 from rsrepro.studies.recipe import LOADER_KEYS, Recipe, Value, changed
@@ -82,11 +82,10 @@ class Request(Record):
     def recipe_for(self, model: str, dataset: str) -> Recipe:
         """Return the recipe of one row on one dataset."""
         settings: dict[str, Value] = {"max_det": self.max_det[dataset]} if dataset in self.max_det else {}
-        for part in self.model_spec(model).custom:
-            if isinstance(part, RecipeChange):
-                settings |= part.settings
-            elif isinstance(part, Control) and part.imgsz:
-                settings["imgsz"] = part.imgsz
+        spec = self.model_spec(model)
+        settings |= spec.settings
+        if spec.control and spec.control.imgsz:
+            settings["imgsz"] = spec.control.imgsz
         if settings and not self.allows_amp:
             settings["amp"] = False
         return changed(self.recipe, settings) if settings else self.recipe

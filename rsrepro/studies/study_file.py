@@ -19,11 +19,11 @@ from pydantic import (
     model_validator,
 )
 
-from rsrepro.catalog.entry import SITES, Edit, Site, Slot
+from rsrepro.catalog.built_in import SITES, Edit, Site, Slot
 from rsrepro.errors import UserError, unknown
 from rsrepro.metrics.scores import ScoringProtocol
 from rsrepro.records import Record
-from rsrepro.studies.study import USUAL_COLUMNS, Figure, Metric, Origin, Setting, TableKind
+from rsrepro.studies.study import USUAL_COLUMNS, Figure, Metric, Provenance, Setting, TableKind
 
 _WORDS = dict.fromkeys(("true", "yes"), True) | dict.fromkeys(("false", "no"), False) | dict.fromkeys(("null", "~", ""))
 
@@ -81,7 +81,7 @@ def typed(content: object) -> object:
 
 
 class FileRecord(Record):
-    """A mapping in a study file."""
+    """A mapping in a study file, as the user wrote it."""
 
     @model_validator(mode="before")
     @classmethod
@@ -96,21 +96,20 @@ class FileRecord(Record):
 
 
 def _or_bare(key: str) -> BeforeValidator:
-    """Let a bare value stand for the entry that has only this key."""
+    """Let a bare value stand for the mapping that has only this key."""
     return BeforeValidator(lambda content: {key: content} if isinstance(content, str) else content)
 
 
-class SettingEntry(FileRecord):
+class GivenValue(FileRecord, Provenance):
+    """A recipe value, and where it comes from."""
+
     value: str
-    origin: Origin = "stated"
-    reason: str = ""
-    alternatives: tuple[str, ...] = ()
 
 
-class SplitEntry(FileRecord):
+class GivenSplit(FileRecord, Provenance):
+    """The split of the published results, and where it comes from."""
+
     ratio: tuple[PositiveInt, PositiveInt] = (7, 3)
-    origin: Origin = "stated"
-    reason: str = ""
     alternatives: tuple[Annotated[str, StringConstraints(pattern=r"^(official|[0-9]+(:[0-9]+){1,2})$")], ...] = ()
 
     @field_validator("ratio", mode="before")
@@ -120,6 +119,7 @@ class SplitEntry(FileRecord):
 
 
 def _as_list(content: Any) -> Any:
+    """Let a bare value stand for a list of one."""
     return [content] if isinstance(content, str) else content
 
 
@@ -131,7 +131,7 @@ Texts = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
 Layers = Annotated[tuple[Annotated[StrictInt | str, BeforeValidator(_as_layer)], ...], BeforeValidator(_as_list)]
 
 
-class ModuleEntry(FileRecord):
+class GivenModule(FileRecord):
     """A built-in module, a class with the place where it goes, or recipe values to set."""
 
     label: str = ""
@@ -153,7 +153,7 @@ class ModuleEntry(FileRecord):
         return self.replace or self.insert_after
 
     @model_validator(mode="after")
-    def _is_one_edit(self) -> "ModuleEntry":
+    def _is_one_edit(self) -> "GivenModule":
         given = self.model_fields_set
         if len(given & {"slot", "replace", "insert_after"}) > 1:
             raise ValueError("A module has one place. Give only one of slot, replace and insert_after.")
@@ -173,8 +173,8 @@ class GivenRow(FileRecord):
     has: Texts = ()  # The columns that it has a check mark in.
 
 
-class RowEntry(FileRecord):
-    """A row, or with `heading` alone the start of a group. Figures are in the order of the table's columns."""
+class ListedRow(FileRecord):
+    """A row of a `ListedTable`, or with `heading` alone the start of a group. Its numbers are in column order."""
 
     heading: str = ""
     label: str = ""
@@ -183,7 +183,9 @@ class RowEntry(FileRecord):
     published_by_class: dict[str, tuple[Number, ...]] = Field(default_factory=dict)
 
 
-class TableEntry(FileRecord):
+class ListedTable(FileRecord):
+    """A table that a study lists row by row, as the two papers do."""
+
     number: FileSafe
     kind: TableKind
     title: str
@@ -193,7 +195,7 @@ class TableEntry(FileRecord):
     baseline: str = ""
     classes: dict[str, str] = Field(default_factory=dict)
     printed_as: Literal["percent", "fraction"] = "percent"
-    rows: tuple[RowEntry, ...] = ()
+    rows: tuple[ListedRow, ...] = ()
     settings: tuple[Setting, ...] = ()
 
 
@@ -204,15 +206,15 @@ class StudyFile(FileRecord):
     citation: str = ""
     notes: tuple[str, ...] = ()
     datasets: Annotated[dict[str, str], Field(min_length=1)]
-    split: SplitEntry | None = None
+    split: GivenSplit | None = None
     protocol: ScoringProtocol = "strict"
     extends: str = ""
-    recipe: dict[str, Annotated[SettingEntry, _or_bare("value")]] = Field(default_factory=dict)
+    recipe: dict[str, Annotated[GivenValue, _or_bare("value")]] = Field(default_factory=dict)
     baseline: str = ""
     baseline_label: str = ""
     weights: str = ""
     code: Texts = ()
-    modules: dict[str, Annotated[ModuleEntry, _or_bare("label")]] = Field(default_factory=dict)
+    modules: dict[str, Annotated[GivenModule, _or_bare("label")]] = Field(default_factory=dict)
     design: Design = "factorial"
     rows: tuple[Annotated[GivenRow, _or_bare("model")], ...] = ()
     control: bool = False
@@ -222,7 +224,7 @@ class StudyFile(FileRecord):
     )
     compare: dict[str, str] = Field(default_factory=dict)  # Model names or YAML files, and their labels.
     published: dict[str, dict[str, dict[Metric, Number]]] = Field(default_factory=dict)  # By dataset and model.
-    tables: tuple[TableEntry, ...] = ()
+    tables: tuple[ListedTable, ...] = ()
     figures: tuple[Figure, ...] = ()
     worthwhile: PositiveFloat = 0.5
     published_runs: PositiveInt = 1

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from rsrepro.catalog.built_in import ENTRIES
-from rsrepro.catalog.names import describe, resolve_model
+from rsrepro.catalog.names import resolve_model
 from rsrepro.errors import UserError
 
 
@@ -25,19 +25,19 @@ def test_spellings_of_one_network_are_one_model(canonical, spellings):
 def test_every_name_and_alias_finds_its_own_entry():
     for entry in ENTRIES:
         for name in (entry.name, *entry.aliases):
-            assert describe(resolve_model(name)).parts[-1] is entry
+            assert resolve_model(name).parts[-1] is entry
 
 
 def test_a_model_is_as_sure_as_its_least_sure_part():
-    described = {name: describe(resolve_model(name)) for name in ("adown", "adown+sdde", "lgag", "yolo-drs")}
-    assert [model.fidelity for model in described.values()] == [
+    models = {name: resolve_model(name) for name in ("adown", "adown+sdde", "lgag", "yolo-drs")}
+    assert [model.fidelity for model in models.values()] == [
         "stock",
         "description",
         "authors' code",
         "approximation",
     ]
-    assert [bool(model.no_verdict) for model in described.values()] == [False, False, True, True]
-    assert described["adown+sdde"].label == "YOLOv8n + ADown + SDDE-Module"
+    assert [bool(model.no_verdict) for model in models.values()] == [False, False, True, True]
+    assert models["adown+sdde"].label == "YOLOv8n + ADown + SDDE-Module"
 
 
 @pytest.mark.parametrize(
