@@ -3,13 +3,14 @@
 import copy
 import random
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from rsrepro.models.detector import Detector, Targets
 
@@ -122,6 +123,20 @@ class Graphs(Generic[Output]):
         return replay()
 
 
+class PointwiseByOneDnn(TorchFunctionMode):
+    """A mode that sends 1×1 convolutions on a CPU to oneDNN, which saves about an eighth of a step.
+
+    With one thread and fewer than 16 images, torch picks a routine that is half as fast, unless the kernel is dilated.
+    A dilation changes nothing in a 1×1 kernel.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        if func is torch.conv2d and len(args) == 7 and args[1].shape[2:] == (1, 1):  # As nn.Conv2d calls it.
+            images, weight, bias, stride, padding, _dilation, groups = args
+            return func(images, weight, bias, stride, padding, 2, groups)
+        return func(*args, **(kwargs or {}))
+
+
 class PlainStep:
     """An eager step. A call adds the scaled loss's gradient to each `grad`, and returns the three loss terms."""
 
@@ -144,7 +159,9 @@ class PlainStep:
     def _differentiate(self, images: Tensor, targets: Targets) -> tuple[Tensor, Sequence[Tensor]]:
         # A cached cast of a weight would be frozen into a graph.
         with torch.autocast(images.device.type, torch.float16, self._scaler.is_enabled(), cache_enabled=False):
-            terms = self._detector.loss(self._detector(images), targets, (images.shape[2], images.shape[3]))
+            with PointwiseByOneDnn() if images.is_cpu else nullcontext():
+                outputs = self._detector(images)
+            terms = self._detector.loss(outputs, targets, (images.shape[2], images.shape[3]))
         gradients = torch.autograd.grad(self._scaler.scale(terms.sum()), self._parameters, materialize_grads=True)
         return terms.detach(), gradients
 

@@ -29,10 +29,13 @@ OPTIMIZERS = {"Adam": {"lr0": 0.001}, "AdamW": {"lr0": 0.001}, "SGD": {"cos_lr":
 
 
 class RecordingTrainer(StockTrainer):
-    """Trains stock YOLOv8n in our memory layout, which decides the rounding."""
+    """Trains stock YOLOv8n with our memory layout and convolution routines, which decide the rounding."""
 
     def get_model(self, *args, **options):
         model = tasks.DetectionModel("yolov8n.yaml", nc=self.data["nc"]).to(memory_format=torch.channels_last)
+        for layer in model.modules():
+            if isinstance(layer, torch.nn.Conv2d) and layer.kernel_size == (1, 1):
+                layer.dilation = (2, 2)
         self.initial, self.batches = copy.deepcopy(model), []
         return model
 

@@ -152,5 +152,4 @@ class WeightedMix(modules.Conv):
     def forward(self, joined: Tensor) -> Tensor:
         column_shares = (self.membership * self.concat.shares()).sum(1)
         kernel = self.conv.weight * column_shares[:, None, None]
-        # A dilation changes nothing in a 1×1 kernel, but picks the faster routine on a CPU.
-        return self.act(self.bn(F.conv2d(joined, kernel, self.conv.bias, dilation=self.conv.dilation)))
+        return self.act(self.bn(self.conv._conv_forward(joined, kernel, self.conv.bias)))
