@@ -1,6 +1,6 @@
 """Time each model's forward pass, loss and backward pass in the real engine, against its counted FLOPs.
 
-python -m benchmarks.steps [--device D] [--imgsz N] [--batch N] [--model M]...
+python -m benchmarks.steps [--device D] [--imgsz N] [--batch N] [--model M]... [--compile] [--profile]
 
 The FLOPs are those of inference, as `rsrepro models` counts them. So a model with a head that only trains, or which
 examines other numbers of regions in training, is charged differently from its arithmetic.
@@ -40,9 +40,18 @@ def random_batch(batch: int, imgsz: int, device: torch.device) -> tuple[torch.Te
     return network_input(pixels, device), Targets(*(tensor.to(device) for tensor in (*targets, boxes_xyxy)))
 
 
-def time_step(model: str, device: torch.device, imgsz: int, batch: int, repeats: int) -> tuple[float, float]:
+def profile(trainer: Trainer, images: torch.Tensor, targets: Targets) -> str:
+    """Return a table of where one step's time goes."""
+    with torch.profiler.profile() as profiler:
+        trainer.step(images, targets)
+        clock(images.device)
+    key = "self_device_time_total" if images.is_cuda else "self_cpu_time_total"
+    return profiler.key_averages().table(sort_by=key, row_limit=25, max_name_column_width=70)
+
+
+def time_step(model: str, device: torch.device, options: argparse.Namespace) -> tuple[float, float]:
     """Return the quickest step's seconds, and one image's GFLOPs. On a CPU they are one thread's CPU seconds."""
-    on_gpu = device.type == "cuda"
+    on_gpu, imgsz, batch = device.type == "cuda", options.imgsz, options.batch
     torch.manual_seed(0)
     images, targets = random_batch(batch, imgsz, device)
     # Gradients accumulate for ever, which leaves the optimizer out.
@@ -55,12 +64,19 @@ def time_step(model: str, device: torch.device, imgsz: int, batch: int, repeats:
     with stream.queue(images, *targets):
         trainer = Trainer(detector, Schedule(recipe, NEVER), stream)
         if on_gpu:
-            trainer.take_path(choose_path(detector, images, targets, recipe.amp, stream))
+            path = choose_path(detector, images, targets, recipe.amp, stream)
+            trainer.take_path(
+                path._replace(kernels=False) if options.compile else path
+            )  # The compiler fuses by itself.
             print(f"{model} takes {trainer.path.describe()}.")
-        for _ in range(1 + repeats):  # The first step also sets up libraries and graphs.
+        if options.compile:
+            detector.compile(dynamic=False)
+        for _ in range(1 + options.repeats):  # The first step also sets up libraries and graphs.
             started = clock(device)
             trainer.step(images, targets)
             seconds.append(clock(device) - started)
+        if options.profile:
+            print(profile(trainer, images, targets))
     return min(seconds[1:]), gflops
 
 
@@ -71,6 +87,8 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=10)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--model", action="append", help="by default, every registered model")
+    parser.add_argument("--compile", action="store_true", help="run the network through torch.compile")
+    parser.add_argument("--profile", action="store_true", help="list the slowest kernels, or operations on a CPU")
     options = parser.parse_args()
     device = torch.device("cuda:0" if options.device == "cuda" else options.device)
     if device.type == "cuda":
@@ -82,7 +100,7 @@ def main() -> None:
     print(f"{'model':<26}{'ms':>9}{'GFLOPs':>9}  time per FLOP, {BASELINE.name} = 1")
     baseline = None
     for model in {resolve_model(name).name: None for name in [BASELINE.name, *(options.model or every_model())]}:
-        seconds, gflops = time_step(model, device, options.imgsz, options.batch, options.repeats)
+        seconds, gflops = time_step(model, device, options)
         baseline = baseline or seconds / gflops
         print(f"{model:<26}{seconds * 1000:>9.1f}{gflops:>9.2f}{seconds / gflops / baseline:>6.2f}", flush=True)
 
