@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from rsrepro.metrics.geometry import boxes_of
+from rsrepro.datasets.geometry import boxes_of
 from rsrepro.models.detector import SizeHW, Targets
 from rsrepro.models.inference import STRIDE, LetterboxParams, canvas_size, letterbox, network_input
 from rsrepro.splits.split import Split

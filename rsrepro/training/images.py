@@ -10,8 +10,7 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from rsrepro.datasets.images import read_image
-from rsrepro.datasets.pixels import Pixels
-from rsrepro.datasets.record import Sample
+from rsrepro.datasets.record import Pixels, Sample
 from rsrepro.files import replacing
 from rsrepro.models.inference import resize, resized_size
 from rsrepro.records import digest

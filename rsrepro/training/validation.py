@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rsrepro.datasets.pixels import Pixels
-from rsrepro.datasets.record import Sample
+from rsrepro.datasets.record import Pixels, Sample
 from rsrepro.metrics.detections import Detections
 from rsrepro.models.detector import DenseDetector, Detector, Targets, place
 from rsrepro.models.inference import LetterboxParams, restore

@@ -2,8 +2,8 @@ import cv2
 import numpy as np
 import pytest
 
+from rsrepro.datasets.geometry import ORIENTED
 from rsrepro.datasets.synthetic import write_scenes
-from rsrepro.metrics.geometry import ORIENTED
 from rsrepro.splits.make import make_split
 from rsrepro.workspace import Workspace
 

@@ -12,7 +12,7 @@ from torchvision.ops import box_convert
 
 from benchmarks.peer import StockObbTrainer, StockTrainer
 from rsrepro.catalog.names import resolve_model
-from rsrepro.metrics.geometry import ORIENTED
+from rsrepro.datasets.geometry import ORIENTED
 from rsrepro.models._ultralytics import ops, tasks
 from rsrepro.models.build import build_detector
 from rsrepro.models.detector import Targets
