@@ -9,7 +9,6 @@ import inspect
 import pkgutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -22,7 +21,6 @@ from rsrepro.catalog.spec import ModelSpec, UserBlock, UserYaml
 from rsrepro.catalog.yaml_config import read_config
 from rsrepro.errors import UserError
 from rsrepro.models._ultralytics import inherits, modules
-from rsrepro.models.control import match_widths
 from rsrepro.models.detector import Detector
 from rsrepro.models.detr import DetrDetector
 from rsrepro.models.edits import Editor, LayerInfo
@@ -40,14 +38,15 @@ from rsrepro.models.graph import (
     read_layers,
     trace,
 )
-from rsrepro.models.patches import PatchGuard
-from rsrepro.models.size import measure_size
-from rsrepro.models.user_code import forked_generators, load, wrap_user_errors
+from rsrepro.models.isolation import PatchGuard, forked_generators, load_user_code, wrap_user_errors
+from rsrepro.models.size import match_widths, measure_size
 from rsrepro.models.yolo import STOCK_HEADS, yolo_detector
 from rsrepro.records import digest
 from rsrepro.studies.recipe import Recipe
 
 _NEWER_BLOCKS = {"A2C2f", "C2fCIB", "C3k2"}  # Ultralytics gives a network with one of these its lighter head.
+
+# Both are keyed by a model's identity, since two different YAMLs may have one name.
 _baseline_info_cache: dict[str, dict[str, LayerInfo]] = {}
 _control_widths_cache: dict[str, dict[str, int]] = {}
 
@@ -66,7 +65,8 @@ def build_detector(spec: ModelSpec, num_classes: int, recipe: Recipe) -> Detecto
     Raises:
         UserError: A module has no place, clashes with another, fails, or patches torch or Ultralytics.
     """
-    if changed := sorted({name for name, _ in set(spec.revisions) ^ set(spec.current_revisions())}):
+    differences = set(spec.revisions) ^ set(spec.current_revisions())
+    if changed := sorted({name for name, _ in differences}):
         raise UserError(
             f"The definition of {' and '.join(changed)} has changed since this run of {spec.name} was planned. "
             "Train it again, or use the version of rsrepro that planned it."
@@ -84,10 +84,7 @@ def _build_from_yaml(spec: ModelSpec, num_classes: int, recipe: Recipe, widths: 
     """Build a model in which the layers that `widths` names have those widths."""
     with PatchGuard(spec) as guard:
         builder = _Builder(spec, num_classes, recipe, guard)
-        layers = [
-            replace(layer, row=layer.row._replace(width=widths[layer.key])) if layer.key in widths else layer  # type: ignore[union-attr]
-            for layer in read_layers(builder.parser.config)
-        ]
+        layers = read_layers(builder.parser.config, widths)
         if edits := [module for module in spec.modules if module.edit not in ("recipe", "width")]:
             layers = Editor(layers, _baseline_info(spec, num_classes, recipe), builder, spec.network.name).apply(edits)
         return builder.build_detector(layers)
@@ -144,16 +141,17 @@ class _Builder:
         for part in spec.custom:
             if isinstance(part, UserBlock):
                 with self._wrap_errors(part.entry(), "could not be loaded"):
-                    self._user_modules[part.name] = load(part, guard)
+                    self._user_modules[part.name] = load_user_code(part, guard)
             elif isinstance(part, UserYaml):
                 config = part.config
                 for code in part.classes:
                     with self._wrap_errors(None, f"could not load {code.attribute}"):
-                        yaml_classes[code.attribute] = load(code, guard)
+                        yaml_classes[code.attribute] = load_user_code(code, guard)
         guard.check()
         self.parser = Parser(config or read_config(self._spec.network.source, folder=None), num_classes, yaml_classes)
 
     def build_detector(self, layers: Sequence[Layer]) -> Detector:
+        """Make all the layers, of which the last is the head, and join them with the losses into a detector."""
         *body_layers, head_layer = layers
         assert head_layer.row
         with self._wrap_errors(None, "could not be built"), self.parser.activation():
@@ -161,8 +159,7 @@ class _Builder:
             levels = maps_in(gather(head_layer.sources, shapes))
             head = self._make_head(head_layer.row, levels)
             body = LayerGraph(layers, made, int(max(level.stride for level in levels)))
-            entries = {slot: self._spec.module(slot) for slot in LOSS_SLOTS}
-            losses = {str(slot): self._make_loss_part(entry) for slot, entry in entries.items() if entry}
+            losses = {str(slot): self._make_loss(entry) for slot in LOSS_SLOTS if (entry := self._spec.module(slot))}
             if not inherits(type(head), "RTDETRDecoder"):
                 return yolo_detector(body, head, self._recipe, **losses)
             if losses:
@@ -204,6 +201,7 @@ class _Builder:
             raise
 
     def _make_row(self, row: YamlRow, inputs: Shape, imgsz: int | None) -> nn.Module:
+        """Make the layer of a YAML's row."""
         module: Any = self.parser.make(row, inputs)
         # The parser gives every repeat the first one's input width, which an edit before them may have changed.
         if self.parser.is_stack(row, module) and (output := trace(module[0], [inputs], imgsz=imgsz)) != inputs:
@@ -218,6 +216,7 @@ class _Builder:
         if inherits(kind, "RTDETRDecoder") and not entry:
             return self.parser.make(row, levels)
 
+        # A module in the slot gets its options in place of the row's other arguments.
         arguments = [self._num_classes] if entry else [self._num_classes, *map(_literal, row.arguments[1:])]
         offered = {
             "reg_max": config.get("reg_max", 16),
@@ -255,7 +254,7 @@ class _Builder:
             raise UserError(f"it ends in {getattr(kind, '__name__', row.name)}, and the split has {boxes}")
         return kind
 
-    def _make_loss_part(self, entry: Entry) -> Any:
+    def _make_loss(self, entry: Entry) -> Any:
         """Make a loss from its class. A function of two tensors is the loss itself. The detector makes an assigner."""
         factory = self._factory(entry)
         with self._wrap_errors(entry, "could not be made"):
@@ -264,6 +263,7 @@ class _Builder:
             return partial(factory, **entry.options) if entry.options else factory
 
     def _factory(self, entry: Entry) -> Callable[..., Any]:
+        """Return the class or function that makes a module."""
         return self._user_modules.get(entry.name) or pkgutil.resolve_name(entry.source)
 
     def _wrap_errors(self, entry: Entry | None, failure: str) -> AbstractContextManager[None]:

@@ -62,14 +62,21 @@ class LayerBuilder(Protocol):
 
 
 class Editor:
-    """A network's layers, while its modules are applied to them. Layers are named by their `Layer.key`."""
+    """A network's layers, while its modules are applied to them. Layers are named by their `Layer.key`.
+
+    Args:
+        layers: The baseline's layers, with the head last.
+        info: What building the baseline has shown about each, by key.
+        builder: Makes the modules later, when the edited layers are built.
+        baseline_name: What an error calls the baseline.
+    """
 
     def __init__(
         self, layers: Sequence[Layer], info: Mapping[str, LayerInfo], builder: LayerBuilder, baseline_name: str
     ) -> None:
         self.layers, self._builder, self._baseline_name = list(layers), builder, baseline_name
         self._info = {IMAGES: LayerInfo(MapShape(3, 1)), **info}
-        self._originals = {layer.key: layer for layer in layers[:-1]}
+        self._originals = {layer.key: layer for layer in layers[:-1]}  # As they were before any replacement.
         self._replaced_by: dict[str, Entry] = {}
         self._followed_by: dict[str, Entry] = {}
         self._block_modules: list[Entry] = []
@@ -113,6 +120,7 @@ class Editor:
         p2, p3 = self._backbone_maps[4], self._head_inputs[8]
         block_key, width = self._block_before(p3), self._channels(p3)
         block, block_info = self._row(block_key), self._info[block_key]
+        # Small numbers, such as a kernel's size, are no widths.
         halved = [value // 2 if type(value) is int and value >= 16 else value for value in block.arguments]
         narrow_block = block._replace(arguments=halved)
         if block.name == "A2C2f" and width % 128:  # It cannot be so narrow. In YOLO12's neck it is made of C3k too.
@@ -190,6 +198,7 @@ class Editor:
         self._replace(entry, [key for key in keys if not self._neck_module_at(key)])
 
     def _replace(self, entry: Entry, keys: Iterable[str]) -> None:
+        """Put a module in the place of each of these layers."""
         for key in keys:
             if key in self._replaced_by:
                 raise self._clash(entry, self._replaced_by[key], key)
@@ -304,6 +313,7 @@ class Editor:
         return (blocks or with_width or chain)[0]
 
     def _levels(self, entry: Entry, by_stride: Mapping[float, str], strides: Sequence[int], place: str) -> list[str]:
+        """Return the key of the map at each stride. If one is missing, say that the baseline has no such `place`."""
         if not all(stride in by_stride for stride in strides):
             raise self._no_place(entry, place)
         return [by_stride[stride] for stride in strides]
@@ -314,7 +324,8 @@ class Editor:
         """Put new layers at a position. A later layer that read a key of `reroute` now reads that key's value."""
         keys = {key: reroute.get(key, key) for layer in self.layers for key in keys_of(layer.sources)}
         later = [layer for layer in self.layers[position:] if layer.key not in remove]
-        self.layers[position:] = [*new, *(replace(each, sources=tuple(gather(each.sources, keys))) for each in later)]
+        rerouted = [replace(layer, sources=tuple(gather(layer.sources, keys))) for layer in later]
+        self.layers[position:] = [*new, *rerouted]
 
     def _keys_in(self, site: str) -> list[str]:
         return [key for key in self._sites if self._sites[key] == site]
@@ -323,6 +334,7 @@ class Editor:
         return f"{key}_new" if key in self._replaced_by else key
 
     def _neck_module_at(self, key: str) -> Entry | None:
+        """Return the module that has replaced the half of the neck in which a layer was, if any has."""
         entry = self._replaced_by.get(key)
         return entry if entry and entry.edit in _NECK_HALVES else None
 
@@ -365,6 +377,7 @@ def _restore_width(channels: int, given: MapShape) -> nn.Module:
 
 
 def _channels_of(shape: Shape) -> Any:
+    """Return a map's channels, or a tuple of them for a list of maps."""
     return tuple(map(_channels_of, shape)) if isinstance(shape, list) else shape.channels
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -28,7 +29,7 @@ Sources = tuple[str | list[str], ...]
 Shape = Any
 """What a layer takes or returns: a MapShape, or a list of shapes."""
 
-_BatchSize = tuple[int, int, int]  # The number of images, and their height and width.
+_BatchShape = tuple[int, int, int]  # The number of images, and their height and width.
 
 
 class MapShape(NamedTuple):
@@ -106,17 +107,19 @@ def maps_in(shape: Shape) -> list[MapShape]:
     return [shape] if isinstance(shape, MapShape) else [leaf for each in shape for leaf in maps_in(each)]
 
 
-def read_layers(config: Mapping[str, Any]) -> list[Layer]:
-    """Return a YAML's layers. The last one is its head."""
+def read_layers(config: Mapping[str, Any], widths: Mapping[str, int] | None = None) -> list[Layer]:
+    """Return a YAML's layers, of which the last is its head. `widths` replace those that it states, by layer key."""
     layers = []
     for number, (source, repeats, name, arguments) in enumerate([*config["backbone"], *config["head"]]):
         keys = [_key(index, number) for index in source] if isinstance(source, list) else _key(source, number)
-        row = YamlRow(repeats, "nn.Identity" if name == "Silence" else name, arguments)
+        width = widths.get(str(number), 0) if widths else 0
+        row = YamlRow(repeats, "nn.Identity" if name == "Silence" else name, arguments, width)
         layers.append(Layer(str(number), (keys,), row))
     return layers
 
 
 def _key(source: int, reader: int) -> str:
+    """Return the key of the layer that a row reads. A negative source counts back from that row."""
     number = reader + source if source < 0 else source
     return str(number) if number >= 0 else IMAGES
 
@@ -131,6 +134,7 @@ class Parser:
         self._depth, self._width, self._max_channels = scaling
 
     def class_of(self, row: YamlRow) -> Any:
+        """Return the user's or Ultralytics' class that a row names. Return None for one of torch's."""
         return self.user_classes.get(row.name) or getattr(tasks, row.name, None)
 
     def depth_of(self, row: YamlRow) -> int:
@@ -247,10 +251,10 @@ def trace(module: nn.Module, inputs: Sequence[Shape], required: Shape = None, im
         output = _run(module, inputs, (1, 128, 128), required)
     else:
         step = int(max(32, *(each.stride for each in maps_in([inputs, required or []]))))
-        side = imgsz + -imgsz % step
+        side = math.ceil(imgsz / step) * step
         output = _run_in_a_layout_that_works(module, inputs, (2, side, side), required)
         if step == 32 and any(each.stride > 32 for each in maps_in(output)):  # Such a network's images are padded.
-            step, side = 64, imgsz + -imgsz % 64
+            step, side = 64, math.ceil(imgsz / 64) * 64
         output = _run(module, inputs, (1, max(side - step, step), side + step), output if required else None)
     module.train()
     return output
@@ -284,7 +288,7 @@ def _parameters_in(value: object) -> Iterator[nn.Parameter]:
 
 
 def _run_in_a_layout_that_works(
-    module: nn.Module, inputs: Sequence[Shape], batch: _BatchSize, required: Shape
+    module: nn.Module, inputs: Sequence[Shape], batch: _BatchShape, required: Shape
 ) -> Shape:
     """Run a user's module channels-last, as training does. If that fails, as a `view` may, make it contiguous."""
     lay_out_kernels(module, torch.channels_last)
@@ -300,12 +304,14 @@ def _run_in_a_layout_that_works(
 
 
 def _contiguous(module: nn.Module, inputs: Any) -> Any:
+    """Make a module's inputs contiguous, as a hook before its `forward`."""
     if isinstance(inputs, Tensor):
         return inputs.contiguous()
     return type(inputs)(_contiguous(module, each) for each in inputs)
 
 
-def _run(module: nn.Module, inputs: Sequence[Shape], batch: _BatchSize, required: Shape) -> Shape:
+def _run(module: nn.Module, inputs: Sequence[Shape], batch: _BatchShape, required: Shape) -> Shape:
+    """Run a module once, check its output, and return that output's shape."""
     tensors = [_zeros(each, batch) for each in inputs]
     given = f"on input {', '.join(map(_shown, tensors))}"
     try:
@@ -322,25 +328,25 @@ def _run(module: nn.Module, inputs: Sequence[Shape], batch: _BatchSize, required
     return _shape_of(output, batch)
 
 
-def _size(shape: MapShape, batch: _BatchSize) -> tuple[int, int, int, int]:
+def _size(shape: MapShape, batch: _BatchShape) -> tuple[int, int, int, int]:
     count, height, width = batch
     return count, shape.channels, round(height / shape.stride), round(width / shape.stride)
 
 
-def _zeros(shape: Shape, batch: _BatchSize) -> Any:
+def _zeros(shape: Shape, batch: _BatchShape) -> Any:
     if not isinstance(shape, MapShape):
         return [_zeros(each, batch) for each in shape]
     # Training uses this layout.
     return torch.empty(_size(shape, batch), memory_format=torch.channels_last).zero_()
 
 
-def _shape_of(output: Any, batch: _BatchSize) -> Shape:
+def _shape_of(output: Any, batch: _BatchShape) -> Shape:
     if isinstance(output, Tensor):
         return MapShape(output.shape[1], batch[1] / output.shape[2])
     return [_shape_of(each, batch) for each in output]
 
 
-def _fits(output: Any, required: Shape, batch: _BatchSize) -> bool:
+def _fits(output: Any, required: Shape, batch: _BatchShape) -> bool:
     """Say whether an output has the required shape or, where none is required, is a map or a list of maps."""
     if isinstance(output, list | tuple) and not isinstance(required, MapShape):
         shapes = required or [None] * len(output)

@@ -73,7 +73,7 @@ def renamed(tensors: Mapping[str, Tensor], detector: Detector) -> Tensors:
     def new_name(match: re.Match[str]) -> str:
         part = match[2]
         if part.startswith("pre_head"):
-            part = f"pre_head_{8 << int(part[-1])}"
+            part = f"pre_head_{8 * 2 ** int(part[-1])}"  # By its stride.
         elif match[3] not in body.layers and part in _FORMAT_1_LAYERS:
             number = _FORMAT_1_LAYERS[part]
             part = f"{number}_new" if f"{number}_new" in body.layers else str(number)
@@ -203,7 +203,8 @@ def _match_levels(target: Tensors, source: Tensors) -> Tensors:
     return max(source, shifted, key=lambda head: _fitting_weights(target, head))
 
 
-def _check(path: Path, tensors: dict[str, Tensor]) -> None:
+def _check(path: Path, tensors: Tensors) -> None:
+    """Refuse tensors that training cannot start from."""
     convolutions = [name.removesuffix("conv.weight") for name in tensors if name.endswith(".conv.weight")]
     if not convolutions:
         raise UserError(
@@ -240,6 +241,7 @@ def _unpickle(path: Path) -> object:
 
 
 def _model_in(saved: object) -> object:
+    """Find the model in what a trainer saved, and prefer its EMA."""
     if isinstance(saved, dict):
         for key in ("ema", "model", "state_dict", "model_state_dict"):
             if saved.get(key):
@@ -306,6 +308,8 @@ _KNOWN = {
 
 
 class _Unpickler(pickle.Unpickler):
+    """A reader of torch's pickles that makes only tensors, plain containers and stubs."""
+
     def __init__(self, file: Any, archive: zipfile.ZipFile, folder: str) -> None:
         super().__init__(file)
         self.archive, self.folder = archive, folder

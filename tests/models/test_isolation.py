@@ -10,8 +10,7 @@ from rsrepro.catalog.names import resolve_model
 from rsrepro.catalog.spec import read_user_block
 from rsrepro.errors import UserError
 from rsrepro.models._ultralytics import loss, modules
-from rsrepro.models.patches import PatchGuard
-from rsrepro.models.user_code import checked
+from rsrepro.models.isolation import PatchGuard, checked
 from rsrepro.records import digest
 from tests.models.networks import build, images
 
