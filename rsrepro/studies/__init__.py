@@ -1,1 +1,1 @@
-"""Study files to the runs that their tables need."""
+"""Read a study file, and plan the runs that its tables need."""

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from rsrepro.catalog.names import resolve_model
 from rsrepro.catalog.spec import ModelSpec, Weights
@@ -57,28 +57,28 @@ def plan(
     wanted = list(dict.fromkeys(dataset for table in asked for dataset in table.datasets))
     splits = _named_splits(workspace, datasets) if datasets else _usual_splits(workspace, wanted)
 
-    # A dataset outside the tables gets their rows, or the ablation's when no table was named.
-    patterns = asked if tables else [study.table(number) for number in study.ablations]
     extra: list[Table] = []
     for dataset, split in splits.items():
         if dataset not in wanted:
             if tables and wanted and dataset in study.datasets:
+                on_it = ", ".join(table.number for table in study.tables if dataset in table.datasets)
                 raise UserError(
                     f"No table that you named is on {dataset}: they are on {', '.join(wanted)}. "
-                    f"The tables on {dataset} are {', '.join(t.number for t in study.tables if dataset in t.datasets)}."
+                    f"The tables on {dataset} are {on_it}."
                 )
-            extra += _tables_on(study, patterns, split)
+            # A dataset outside the tables gets their rows, or the ablation's when no table was named.
+            extra += _copy_tables(study, asked if tables else map(study.table, study.ablations), split)
         listed = {row.model for table in asked + extra if dataset in table.datasets for row in table.rows}
         if others := [model for model in only_models if model not in listed]:
             extra.append(other_models_table(study, dataset, others))
 
-    def is_touched(table: Table) -> bool:
+    def is_filled(table: Table) -> bool:
         has_model = not only_models or any(row.model in only_models for row in table.rows)
-        return table.kind == "setup" or (has_model and not splits.keys().isdisjoint(table.datasets))
+        has_split = any(dataset in splits for dataset in table.datasets)
+        return table.kind == "setup" or (has_model and has_split)
 
     # The papers keep Ultralytics' cap on detections, as their authors did.
-    is_capped = study.name in PAPERS or "max_det" in (*study.provenance, *(settings or ()))
-    crowded = {dataset: split.most_objects or 0 for dataset, split in splits.items() if not is_capped}
+    keeps_max_det = study.name in PAPERS or "max_det" in (*study.provenance, *(settings or ()))
     request = Request(
         paper=paper,
         study=study,
@@ -87,16 +87,14 @@ def plan(
         splits=splits,
         missing_datasets=() if datasets else tuple(dataset for dataset in wanted if dataset not in splits),
         seeds=chosen_seeds,
-        table_numbers=tuple(table.number for table in asked if is_touched(table)),
-        extra_tables=tuple(filter(is_touched, extra)),
+        table_numbers=tuple(table.number for table in asked if is_filled(table)),
+        extra_tables=tuple(filter(is_filled, extra)),
         only_models=only_models,
-        # Half as many again leaves room for false detections among the true ones.
-        max_det={
-            dataset: math.ceil(1.5 * most / 100) * 100 for dataset, most in crowded.items() if most > recipe.max_det
-        },
+        max_det={} if keeps_max_det else _raised_max_det(splits, recipe.max_det),
     )
     _keep_weights(workspace, study.models[study.baseline].weights)
-    return request.without_amp() if not cuda or (study.recipe.amp and not recipe.amp) else request
+    turns_amp_off = study.recipe.amp and not recipe.amp  # That gives the same runs as a device that lacks it.
+    return request.without_amp() if turns_amp_off or not cuda else request
 
 
 def other_models_table(study: Study, dataset: str, models: Sequence[str]) -> Table:
@@ -113,6 +111,7 @@ def other_models_table(study: Study, dataset: str, models: Sequence[str]) -> Tab
 
 
 def _seeds(seeds: int | Sequence[int]) -> tuple[int, ...]:
+    """Check a number of seeds, or the seeds themselves, and list them."""
     if isinstance(seeds, int):
         if not 1 <= seeds <= MOST_SEEDS:
             advice = f" To train one certain seed, use --seed {seeds}." if 0 <= seeds < 2**32 else ""
@@ -121,6 +120,13 @@ def _seeds(seeds: int | Sequence[int]) -> tuple[int, ...]:
     if not 1 <= len(seeds) <= MOST_SEEDS or not all(0 <= seed < 2**32 for seed in seeds):
         raise UserError(f"Name 1 to {MOST_SEEDS:,} seeds, each from 0 to {2**32 - 1}.")
     return tuple(sorted(set(seeds)))
+
+
+def _raised_max_det(splits: Mapping[str, SplitInfo], max_det: int) -> dict[str, int]:
+    """Return a higher cap on detections for each dataset that has an image with more objects than `max_det`."""
+    most_objects = {dataset: split.most_objects or 0 for dataset, split in splits.items()}
+    # Half as many again leaves room for false detections among the true ones.
+    return {dataset: math.ceil(1.5 * most / 100) * 100 for dataset, most in most_objects.items() if most > max_det}
 
 
 def _keep_weights(workspace: Workspace, weights: Weights | None) -> None:
@@ -135,6 +141,7 @@ def _keep_weights(workspace: Workspace, weights: Weights | None) -> None:
 
 
 def _named_models(study: Study, names: Sequence[str]) -> dict[str, ModelSpec]:
+    """Find the models of `--model`. One that is no row gets the study's weights if it has the baseline's network."""
     models: dict[str, ModelSpec] = {}
     baseline = study.models[study.baseline]
     for name in names:
@@ -182,8 +189,8 @@ def _usual_splits(workspace: Workspace, datasets: Sequence[str]) -> dict[str, Sp
     return splits
 
 
-def _tables_on(study: Study, patterns: Sequence[Table], split: SplitInfo) -> list[Table]:
-    """Copy tables to another dataset, without their published figures. Of two that become alike, keep the first."""
+def _copy_tables(study: Study, patterns: Iterable[Table], split: SplitInfo) -> list[Table]:
+    """Copy tables to another dataset, without their published numbers. Of two that become alike, keep the first."""
     tables: dict[object, Table] = {}
     for pattern in patterns:
         if pattern.kind == "setup":
@@ -197,7 +204,6 @@ def _tables_on(study: Study, patterns: Sequence[Table], split: SplitInfo) -> lis
             "rows": rows,
             "classes": {name: name for name in split.classes} if pattern.classes else {},
         }
-        tables.setdefault(
-            (pattern.kind, pattern.baseline, *(row.model for row in rows)), pattern.model_copy(update=changes)
-        )
+        content = (pattern.kind, pattern.baseline, *(row.model for row in rows))
+        tables.setdefault(content, pattern.model_copy(update=changes))
     return list(tables.values())

@@ -50,7 +50,7 @@ class Request(Record):
     missing_datasets: tuple[str, ...]  # Those that the tables would have used, had there been a split.
     seeds: tuple[int, ...]
     table_numbers: tuple[str, ...]  # Of the study's tables.
-    extra_tables: tuple[Table, ...]  # For datasets and models outside those. They hold no published figures.
+    extra_tables: tuple[Table, ...]  # For datasets and models outside those. They hold no published numbers.
     only_models: dict[str, ModelSpec]  # From `--model`, by canonical name. Empty for every row.
     version: int = TRAINING_VERSION
     max_det: dict[str, int] = Field(default_factory=dict)  # By dataset, where crowded images need a higher cap.

@@ -27,7 +27,7 @@ USUAL_COLUMNS: dict[Metric, str] = {
 RUN_FACTS = ("seeds", "workers", "cpu", "device", "system", "python", "torch", "cuda", "box_loss")
 
 Printed = dict[Metric, str]
-"""Published figures, digit for digit."""
+"""Published numbers, digit for digit."""
 
 SceneKind = Literal["dense", "small", "multiscale"]
 
@@ -35,12 +35,14 @@ Origin = Literal["stated", "inherited", "assumed"]
 
 
 class Published(NamedTuple):
+    """A number from a paper's table."""
+
     text: str  # As printed.
     value: float  # Accuracy as a fraction; millions of parameters, GFLOPs and FPS as printed.
 
 
 class Row(Record):
-    """A model in a table, with the figures that the paper gives for it."""
+    """A model in a table, with the numbers that the paper gives for it."""
 
     label: str
     model: str  # A canonical name, and a key of `Study.models`.
@@ -86,6 +88,7 @@ class Table(Record):
         return next(row for row in self.rows if row.model == self.baseline)
 
     def published(self, row: Row, dataset: str, metric: Metric, class_name: str | None = None) -> Published | None:
+        """Return what the paper prints in a cell, if anything."""
         printed = row.published.get(dataset) if class_name is None else row.published_by_class.get(class_name)
         if printed is None or metric not in printed:
             return None
@@ -112,7 +115,7 @@ class Provenance(Record):
 
 
 class SplitRule(Provenance):
-    """The class-balanced split that the published figures are compared on."""
+    """The class-balanced split that the published numbers are compared on."""
 
     ratio: tuple[int, int] = (7, 3)
 
@@ -138,12 +141,13 @@ class Study(Record):
     ablations: tuple[str, ...]  # The numbers of the tables that `ablate` fills.
     figures: tuple[Figure, ...]
     worthwhile: float = 0.5  # The smallest gain that matters, in points of mAP.
-    published_runs: int = 1  # How many runs each published figure is the mean of.
+    published_runs: int = 1  # How many runs each published number is the mean of.
     published_std: float | None = None  # The largest deviation between runs that the paper claims, in points.
     control: str = ""  # The model that is the baseline widened to the proposed model's FLOPs, if the study has it.
     readings: dict[str, tuple[str, ...]] = Field(default_factory=dict)  # By model, other readings of the same text.
 
     def provenance_of(self, key: str) -> Provenance:
+        """Say where a recipe value comes from. One that the study does not give is Ultralytics' default."""
         return self.provenance.get(key, Provenance(origin="inherited"))
 
     def table(self, number: int | str) -> Table:

@@ -6,7 +6,7 @@ import pytest
 
 from rsrepro.errors import UserError
 from rsrepro.studies.load import PAPERS, load_study
-from rsrepro.studies.starter import new_study
+from rsrepro.studies.write import new_study
 
 START = "datasets: [nwpu]\n"
 
