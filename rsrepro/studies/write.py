@@ -13,7 +13,6 @@ from rsrepro.errors import UserError
 from rsrepro.files import write_atomically
 from rsrepro.records import digest
 from rsrepro.splits.info import find_split
-from rsrepro.studies.load import read_study
 from rsrepro.workspace import Workspace
 
 _TEMPLATES = Path(__file__).with_name("templates")
@@ -54,6 +53,8 @@ def write_comparison(
 
     It lies in the workspace, and names files by their full paths, so `ablate --study` can repeat it from anywhere.
     """
+    from rsrepro.studies.load import read_study  # Not at the top, since every command imports this module.
+
     if len(models) < 2:
         raise UserError("Name a baseline and at least one model to compare with it, as in: yolo11n yolo11n+p2")
     if not datasets:
