@@ -14,12 +14,14 @@ import yaml
 from rsrepro.errors import UserError
 
 _SCALED_NAME = re.compile(r"(yolov?\d+)([nslmx])")
+_NOT_VARIABLES = {"backbone", "head", "kpt_shape", "nc", "scale", "scales"}  # Ultralytics' parser fills these in.
 
 
 def read_config(reference: str, folder: Path | None) -> dict[str, Any]:
     """Read a YAML relative to `folder`. A bare name that is not there, or any with no folder, is Ultralytics' own.
 
     As in Ultralytics, `yolo11s.yaml` may stand for `yolo11.yaml` at scale s, and the default is the first scale.
+    As in many forks, a layer may name a top-level key, such as `head_channel`, in place of its value.
     """
     path = _find(reference, folder)
     config = _load(path)
@@ -27,6 +29,8 @@ def read_config(reference: str, folder: Path | None) -> dict[str, Any]:
         layers = config.get(section) if isinstance(config, dict) else None
         if not isinstance(layers, list) or not layers:
             raise UserError(f"{path} is not an Ultralytics model file: it has no list of layers under '{section}'.")
+    variables = {key: value for key, value in config.items() if key not in _NOT_VARIABLES}
+    config |= {section: _filled_in(config[section], variables) for section in ("backbone", "head")}
     for number, layer in enumerate([*config["backbone"], *config["head"]]):
         _check_layer(layer, number, f"{path}, layer {number}")
 
@@ -74,6 +78,13 @@ def _load(path: Path) -> Any:
         return json.loads(json.dumps(yaml.safe_load(path.read_bytes()), allow_nan=False))
     except (OSError, yaml.YAMLError, TypeError, ValueError) as error:
         raise UserError(f"Cannot read the model file {path}: {error}") from error
+
+
+def _filled_in(content: Any, variables: dict[str, Any]) -> Any:
+    """Put each variable's value in place of its name."""
+    if isinstance(content, list):
+        return [_filled_in(item, variables) for item in content]
+    return variables.get(content, content) if isinstance(content, str) else content
 
 
 def _ultralytics() -> Path:

@@ -318,6 +318,16 @@ def test_a_forks_other_classes_get_their_channels(fork):
     assert_trains(ours)
 
 
+def test_a_top_level_variable_stands_for_its_value_as_an_argument_or_a_class(fork):
+    ours = fork(
+        ("nc: 80", "nc: 80\nhead_channel: 256\nnode_mode: Child"),
+        ("C3k2, [256,", "node_mode, [head_channel,"),
+        ("Conv, [256,", "Conv, [head_channel,"),
+    )
+    assert type(ours.body.layers["16"]).__name__ == "Child"
+    assert_same_tensors(ours, stock("yolo11n"))
+
+
 def test_classes_that_follow_other_habits_of_forks_get_their_arguments(fork):
     ours = fork(
         ("Conv, [128, 3, 2]", "SpaceToDepth, [1]"),
