@@ -150,7 +150,10 @@ class Parser:
         first = row.arguments[0] if row.arguments else None
         if type(first) is not int or not isinstance(output, MapShape):
             return 0
-        if row.name in self.user_classes and _argument_rule(self.user_classes[row.name])[0] in ("AIFI", "Unlisted"):
+        if row.name in self.user_classes and _argument_rule(self.user_classes[row.name], row)[0] in (
+            "AIFI",
+            "Unlisted",
+        ):
             return 0
         scaled = ops.make_divisible(min(first, self._max_channels) * self._width, 8)
         return first if first >= 8 and scaled == output.channels else 0
@@ -162,7 +165,7 @@ class Parser:
         name, arguments, width = row.name, copy.deepcopy(list(row.arguments)), row.width
         parse_model, inherits_rule = tasks.parse_model, True
         if user_class := self.user_classes.get(name):
-            name, inherits_rule = _argument_rule(user_class)
+            name, inherits_rule = _argument_rule(user_class, row)
             if name in ("C2f", "GhostConv") and not arguments:  # With no width given, it keeps its input's.
                 arguments, width = [channels], channels
             # The parser finds classes in its globals. This is its own code with other globals, so nothing is patched.
@@ -213,7 +216,7 @@ class Parser:
         return [conv for conv in found if conv is not modules.Conv and "default_act" in getattr(conv, "__dict__", ())]
 
 
-def _argument_rule(user_class: Any) -> tuple[str, bool]:
+def _argument_rule(user_class: Any, row: YamlRow) -> tuple[str, bool]:
     """Name the Ultralytics layer whose arguments a user's class gets, and say whether it is a subclass of that layer.
 
     The parser gives C2f (c1, c2, n, ...), GhostConv (c1, c2, ...), AIFI (c1, ...), and a name that it does not know
@@ -231,9 +234,15 @@ def _argument_rule(user_class: Any) -> tuple[str, bool]:
         return "GhostConv", False
     if not names or names[0] == "dimension":  # Forks model their joins and space-to-depth layers on Concat.
         return "Unlisted", False
-    if isinstance(positional[0].default, float):
-        raise UserError(f"its first parameter, {names[0]}, would get the input's channels. Put one for them before it")
-    return "AIFI", False
+    # SimAM(e_lambda=1e-4) takes no channels, nor does SpatialAttention(kernel_size=7) if its row gives the kernel.
+    default = positional[0].default
+    has_room = len(row.arguments) < len(positional) or any(each.kind == each.VAR_POSITIONAL for each in parameters)
+    if not isinstance(default, float) and (has_room or default is inspect.Parameter.empty):
+        return "AIFI", False
+    # Many forks write the width in every row, and drop it in their parser.
+    if row.arguments and type(first := row.arguments[0]) is int and first >= 16 and first % 8 == 0:
+        raise UserError(f"its {names[0]} would be {first}, which looks like a width. Remove that from the row")
+    return "Unlisted", False
 
 
 def trace(module: nn.Module, inputs: Sequence[Shape], required: Shape = None, imgsz: int | None = None) -> Shape:

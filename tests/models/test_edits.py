@@ -72,6 +72,7 @@ class Deep(nn.Conv2d):
 class NoChannels(nn.Identity):
     def __init__(self, e_lambda=1e-4):
         super().__init__()
+        self.told = e_lambda
 
 
 class Head(Detect):
@@ -112,6 +113,11 @@ class Tuned(Detect):
     def __init__(self, nc, epsilon, groups, ch):
         super().__init__(nc, ch=ch)
         self.told = epsilon, groups
+
+
+class Window(NoChannels):
+    def __init__(self, kernel_size=7):
+        super().__init__(kernel_size)
 
 
 def make_loss(alpha, gamma):
@@ -282,7 +288,7 @@ def test_a_built_in_module_or_a_stock_block_can_go_elsewhere(study):
         ("modules: {a: {insert_after: 9, class: Scale}, se: }", "both change layer 9"),
         (
             "modules: {a: {insert_after: 6, class: Broken}}",
-            r"'a' failed after layer 6: .*missing.*\(blocks.py, line 64\)",
+            r"'a' failed after layer 6: .*missing.*\(blocks.py, line 65\)",
         ),
         ("modules: {a: {replace: 5, class: Plain}}", r"'a' failed at layer 5: .*and not \(2, any, 4, 4\)"),
         ("baseline: yolov3-tiny\nmodules: [brfm]", "'brfm' has no place in yolov3-tiny"),
@@ -316,6 +322,11 @@ def test_a_forks_other_classes_get_their_channels(fork):
     assert layers["10"].weight.flatten().tolist() == [0.5] * 256
     assert [part.in_channels for part in layers["12"].parts] == [256, 128]
     assert_trains(ours)
+
+
+@pytest.mark.parametrize(("row", "told"), [("NoChannels, []", 1e-4), ("NoChannels, [1e-3]", 1e-3), ("Window, [3]", 3)])
+def test_a_class_without_a_parameter_for_channels_gets_only_the_rows_arguments(fork, row, told):
+    assert fork(("2, C2PSA, [1024]", f"1, {row}")).body.layers["10"].told == told
 
 
 def test_a_top_level_variable_stands_for_its_value_as_an_argument_or_a_class(fork):
@@ -409,9 +420,10 @@ def test_the_control_leaves_alone_an_argument_that_is_no_width(fork):
     ("new", "message"),
     [
         ("1, Absent, []", "layer 10: Ultralytics has no module 'Absent', nor has blocks.py"),
-        ("1, Broken, []", r"failed at layer 10 \(Broken\): .*\(blocks.py, line 64\)"),
+        ("1, Broken, []", r"failed at layer 10 \(Broken\): .*\(blocks.py, line 65\)"),
         ("1, Squeeze, [1024]", r"layer 10 .*weight has the shape \(0, 256\)"),
-        ("1, NoChannels, []", "layer 10 .*e_lambda, would get the input's channels"),
+        ("1, NoChannels, [1024]", "layer 10 .*e_lambda would be 1024, which looks like a width"),
+        ("1, Window, [1024]", "layer 10 .*kernel_size would be 1024"),
     ],
 )
 def test_a_mistake_in_a_fork_names_the_layer(fork, new, message):
