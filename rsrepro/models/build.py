@@ -63,7 +63,7 @@ def build_detector(spec: ModelSpec, num_classes: int, recipe: Recipe) -> Detecto
         The detector, on the CPU and in training mode. It takes (batch, 3, height, width) images.
 
     Raises:
-        UserError: A module has no place, clashes with another, fails, or patches torch or Ultralytics.
+        UserError: A module has no place, clashes with another, fails, or patches a library.
     """
     differences = set(spec.revisions) ^ set(spec.current_revisions())
     if changed := sorted({name for name, _ in differences}):

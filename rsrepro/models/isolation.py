@@ -1,7 +1,7 @@
 """Run a user's recorded code apart from every other model's, and refuse what it changes outside its own model.
 
-Several models train in one process, so a patch to torch or Ultralytics would change the baseline too. A patch to a
-part that we do not call would instead do nothing, and look like a gain of zero.
+Several models train in one process, so a patch to a library such as torch would change the baseline too. A patch to
+a part that we do not call would instead do nothing, and look like a gain of zero.
 """
 
 import builtins
@@ -26,25 +26,28 @@ from torch import nn
 from rsrepro.catalog.spec import ModelSpec
 from rsrepro.catalog.user_code import HOME, UserCode, is_unversioned, shown_path, whole_code
 from rsrepro.errors import UserError
+from rsrepro.models._ultralytics import cfg
 
 _copies = count()
 
 # The modules whose contents are watched, and those that patch torch themselves when they are first used.
 _WATCHED = re.compile(
-    r"(torch(\.(nn|optim|_tensor|functional)\b.*)?|torchvision\.ops.*|ultralytics.*|rsrepro\.models.*)"
+    r"torch(\.(nn|optim|_tensor|functional)\b.*)?|torchvision\.ops.*|ultralytics.*|rsrepro\.models.*"
+    r"|cv2|numpy(\.(fft|linalg|random))?"
 )
 _SELF_PATCHING = ("torch._dynamo", "torch._compile", "torch.optim", "torch.distributed", "ultralytics.utils.patches")
 _MISSING = object()
 
 # By a pattern in the name of what was changed. The first match counts.
 _ADVICE = {
+    r"augment|cfg": "Change the recipe instead, with `recipe:` or a module's `set:`.",
+    r"^(cv2|numpy)\.": "Give your function a name of its own, and call it from your classes.",
     r"assigner|\.tal\b": "Give an assigner as a module with `slot: assigner`.",
     r"loss|iou": "Give a loss as a module with `slot: box_loss` or `slot: class_loss`.",
     r"default_act": "Pass act= to your own Conv layers, or give a model YAML with an `activation:` key.",
     r"\.head\.": "Give a head as a module with `slot: head`.",
     r"^the seed": "Remove the call: each run sets its own seed.",
     r"^torch's": "Remove that line: the recipe and the device decide such settings.",
-    r"augment|cfg": "Change the recipe instead, with `recipe:` or a module's `set:`.",
     r"": "Write a class of your own, and put it in the model with `replace:` or in a model YAML.",
 }
 
@@ -174,7 +177,7 @@ class _Importer(MetaPathFinder, Loader):
 
 
 class PatchGuard:
-    """A snapshot of torch and Ultralytics. Use it in a `with` block, or call `check` from time to time.
+    """A snapshot of torch, Ultralytics, OpenCV and NumPy. Use it in a `with` block, or call `check` now and then.
 
     A `with` block also watches the settings that training itself changes, such as the seed.
 
@@ -190,6 +193,7 @@ class PatchGuard:
         self._functions: dict[FunctionType, tuple[Any, Any]] = {}  # Their code and defaults.
         self._settings: dict[str, object] = {}
         self._hooks = [(table, dict(table)) for table in _global_hook_tables()]
+        self._default_cfg = dict(cfg.DEFAULT_CFG_DICT)
         self.watch_new_modules()
         self._imported_before = set(self._modules)
 
@@ -268,6 +272,10 @@ class PatchGuard:
                 table.clear()
                 table.update(before)
                 yield "the hooks of every torch.nn.Module"
+        for key, value in self._default_cfg.items():
+            if cfg.DEFAULT_CFG_DICT.get(key, _MISSING) != value:
+                cfg.DEFAULT_CFG_DICT[key] = value
+                yield f"ultralytics.utils.DEFAULT_CFG_DICT.{key}"
 
     def _unrecorded_imports(self) -> list[str]:
         """Find source files that came in through importlib or a changed sys.path, and forget them again."""

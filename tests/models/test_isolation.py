@@ -2,6 +2,8 @@
 
 import sys
 
+import cv2
+import numpy as np
 import pytest
 import torch
 
@@ -9,7 +11,7 @@ from rsrepro.catalog import user_code
 from rsrepro.catalog.names import resolve_model
 from rsrepro.catalog.spec import read_user_block
 from rsrepro.errors import UserError
-from rsrepro.models._ultralytics import loss, modules
+from rsrepro.models._ultralytics import cfg, loss, modules
 from rsrepro.models.isolation import PatchGuard, checked
 from rsrepro.records import digest
 from tests.models.networks import build, images
@@ -125,6 +127,7 @@ def test_a_fault_in_a_helper_names_its_file_and_line(tmp_path, block):
 
 
 CONV = "from ultralytics.nn.modules import Conv, DWConv\n"
+DEFAULTS = "from ultralytics.utils import DEFAULT_CFG_DICT\n"
 
 
 @pytest.mark.parametrize(
@@ -145,17 +148,32 @@ CONV = "from ultralytics.nn.modules import Conv, DWConv\n"
         ({"top": "torch.Tensor.sigmoid = torch.tanh"}, "Tensor.sigmoid"),
         ({"top": "nn.SiLU.__init__.__defaults__ = (True,)"}, "SiLU.__init__"),
         ({"top": "nn.modules.module.register_module_forward_hook(lambda *_: None)"}, "hooks of every"),
+        ({"top": "import cv2\ncv2.resize = min"}, r"cv2.resize \(block.py, line 4\)"),
+        ({"top": "import numpy as np", "init": "np.clip = min"}, r"numpy.clip \(block.py, line 8\)"),
+        ({"top": "import numpy as np\nnp.random.beta = min"}, "numpy.random.beta"),
+        ({"top": f"{DEFAULTS}DEFAULT_CFG_DICT['iou'] = 0.5"}, r"DEFAULT_CFG_DICT.iou \(block.py, line 4\).*recipe"),
+        ({"top": f"{DEFAULTS}DEFAULT_CFG_DICT.update(box=1)"}, "DEFAULT_CFG_DICT.box"),
         ({"top": "torch.set_default_dtype(torch.float64)"}, "default dtype"),
         ({"top": "torch.backends.cudnn.benchmark = True"}, r"cudnn.benchmark \(block.py, line 3\)"),
         ({"init": "torch.manual_seed(5)"}, r"the seed \(block.py, line 8\)"),
     ],
 )
 def test_a_patch_is_refused_and_undone(block, parts, message):
-    before, iou = build("yolov8n")(images()), loss.bbox_iou
+    def shared():
+        return (
+            loss.bbox_iou,
+            torch.backends.cudnn.benchmark,
+            cv2.resize,
+            np.clip,
+            np.random.beta,
+            {**cfg.DEFAULT_CFG_DICT},
+        )
+
+    before, shared_before = build("yolov8n")(images()), shared()
     with pytest.raises(UserError, match=message):
         build("mine", block(**parts))
     torch.testing.assert_close(build("yolov8n")(images()), before, rtol=0, atol=0)
-    assert loss.bbox_iou is iou and not torch.backends.cudnn.benchmark
+    assert shared() == shared_before and not torch.backends.cudnn.benchmark
 
 
 def test_a_patch_that_only_training_makes_is_found(block):
@@ -174,7 +192,8 @@ def test_ordinary_code_is_no_patch(block):
     top = (
         "import dataclasses, scipy.ndimage, torchvision.models, torch.utils.checkpoint, pywt\n"
         "from ultralytics import YOLO\n@dataclasses.dataclass\nclass Options: k: 'int' = 1\n"
-        "USED = print(pywt.__name__, scipy, torchvision, YOLO)"
+        "import cv2, numpy as np\nnp.old_alias = float\ncv2.blur(np.fft.fft(np.random.rand(4, 4)).real, (3, 3))\n"
+        "USED = print(pywt.__name__, scipy, torchvision, YOLO, np.finfo(float), np.ma, np.testing)"
     )
     init = "torch.optim.Adam(self.parameters()); self.options = Options()"
     forward = "x = torch.utils.checkpoint.checkpoint(torch.relu, x, use_reentrant=False)"
