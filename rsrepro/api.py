@@ -23,9 +23,9 @@ if TYPE_CHECKING:
 
     from rsrepro.evaluation.evaluate import Evaluation
     from rsrepro.evaluation.predict import Predictions
-    from rsrepro.launch import doctor as doctors
     from rsrepro.launch.launcher import Launcher, LaunchSummary, TimeEstimate
     from rsrepro.launch.options import LaunchOptions, Observer, SlurmOptions
+    from rsrepro.launch.resources import Diagnosis
     from rsrepro.launch.slurm import MakeObserver, Submission
     from rsrepro.metrics.detections import Detections
     from rsrepro.metrics.scores import ScoredSubset, ScoringProtocol
@@ -341,9 +341,9 @@ def results(*, every_score: bool = False, workspace: AnyPath | None = None) -> p
     return results(_open(workspace), every_score=every_score)
 
 
-def doctor(*, devices: Sequence[str] = (), workspace: AnyPath | None = None) -> Iterator[doctors.Diagnosis]:
+def doctor(*, devices: Sequence[str] = (), workspace: AnyPath | None = None) -> Iterator[Diagnosis]:
     """Check this machine's cards, torch build, kernels and fast path, and yield each finding as it is made."""
-    from rsrepro.launch.doctor import examine
+    from rsrepro.launch.resources import examine
 
     return examine(_open(workspace, migrate=False), devices)
 

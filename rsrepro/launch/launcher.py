@@ -25,7 +25,6 @@ from rsrepro.launch.workload import (
     cpu_jobs,
     plan_workload,
     schedule_of,
-    variant_id,
 )
 from rsrepro.runs.folder import FINAL_STATES, list_runs
 from rsrepro.runs.requests import RunStatus, save_request, statuses
@@ -275,7 +274,7 @@ def _untimed_validation(request: Request, timed: Sequence[PendingRun]) -> float:
 def _kept_bytes(request: Request, workload: Workload) -> int:
     kept = 0.0
     for spec in (run.spec for run in workload.runs):
-        if model := workload.needs.models.get(variant_id(spec)):
+        if model := workload.needs.models.get(spec.variant_id):
             split = request.split_of(spec)
             detections = (split.val_images + split.test_images) * spec.recipe.fraction * spec.recipe.max_det
             kept += 2 * (model.weight_bytes + detections * BYTES_PER_DETECTION)  # Best and last.
@@ -283,5 +282,5 @@ def _kept_bytes(request: Request, workload: Workload) -> int:
 
 
 def _variants(request: Request, runs: Sequence[RunStatus]) -> tasks.Variants:
-    specs = {variant_id(run.spec): run.spec for run in runs}
+    specs = {run.spec.variant_id: run.spec for run in runs}
     return [(spec, request.split_of(spec)) for spec in specs.values()]

@@ -9,22 +9,22 @@ from functools import cached_property, partial
 from itertools import product
 
 import cv2
+import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.nn import functional
 
 from rsrepro.datasets.images import read_image
 from rsrepro.datasets.record import Sample
 from rsrepro.errors import UserError
-from rsrepro.evaluation.scenes import choose_scenes, heatmap
 from rsrepro.files import file_sha256, write_atomically
-from rsrepro.launch.workload import variant_id
 from rsrepro.metrics.scores import PROTOCOLS, ScoringProtocol
-from rsrepro.models.inference import TIMED_IMAGES, deployed, precision, resized_size, time_in_turns
+from rsrepro.models.inference import TIMED_IMAGES, deployed, precision, prepare_images, resized_size, time_in_turns
 from rsrepro.models.size import Size, measure_size
 from rsrepro.models.yolo import YoloDetector
 from rsrepro.runs.folder import RunFolder
 from rsrepro.runs.results import Cost
-from rsrepro.runs.scenes import SceneFolder, Scenes, load_heatmaps, save_heatmaps
+from rsrepro.runs.scenes import SceneFolder, Scenes, choose_scenes, load_heatmaps, save_heatmaps
 from rsrepro.splits.info import split_command
 from rsrepro.splits.split import Split, take_fraction
 from rsrepro.splits.store import load_split
@@ -35,7 +35,8 @@ from rsrepro.training.run import device_name
 from rsrepro.utils import OnProgress, counted, silent
 from rsrepro.workspace import Workspace
 
-IMAGE_SIDE_PX = 1024
+IMAGE_SIDE_PX = 1024  # The longest side that is stored of a scene.
+HEATMAP_SIDE_PX = 256
 
 Measurement = Callable[[], None]
 
@@ -59,6 +60,29 @@ def measure(workspace: Workspace, request: Request, device: str, on_progress: On
         raise UserError("\n  ".join(["Some finished runs could not be measured:", *dict.fromkeys(measurer.problems)]))
 
 
+@torch.no_grad()
+def heatmap(detector: YoloDetector, image_bgr: NDArray, imgsz: int) -> NDArray[np.float32]:
+    """Return a coarse (height, width) map over the image, of the highest probability of any class at any level.
+
+    This is a class activation map (Zhou et al., CVPR 2016): the last features, weighted by the classifier. A YOLO
+    head's class branch ends in just that, a 1 x 1 convolution, so no gradient is needed and no layer is picked.
+    """
+    inputs, (params,) = prepare_images([image_bgr], imgsz, next(detector.parameters()).device)
+    canvas_hw = inputs.shape[2], inputs.shape[3]
+    _, scores = detector.decode(detector(inputs), canvas_hw)
+    grids_hw = detector.map_sizes(canvas_hw)
+    levels = scores[0].amax(1).cpu().split([rows * columns for rows, columns in grids_hw])
+
+    upsampled = [
+        functional.interpolate(level.view(1, 1, *grid_hw), scale_factor=stride, mode="bilinear")
+        for level, grid_hw, stride in zip(levels, grids_hw, detector.strides, strict=True)
+    ]
+    size_hw, (height, width), top, left = params
+    heat = torch.cat(upsampled).amax((0, 1))[top : top + height, left : left + width].numpy()
+    stored_hw = resized_size(size_hw, min(imgsz, HEATMAP_SIDE_PX))
+    return cv2.resize(heat, stored_hw[::-1], interpolation=cv2.INTER_AREA).astype(np.float32)
+
+
 def _has_weights(folder: RunFolder) -> bool:
     return folder.state() == "done" and all(folder.weights(protocol).exists() for protocol in PROTOCOLS)
 
@@ -67,8 +91,8 @@ def _mapped_runs(request: Request, dataset: str, done: Sequence[RunSpec]) -> lis
     """Find the first done seed of each model that a figure shows heat maps of."""
     figures = [figure for figure in figures_on(request.study, dataset) if figure.kind == "heatmaps"]
     models = [model for model in request.models(dataset) if any(model in figure.models for figure in figures)]
-    wanted = {variant_id(request.run_spec(model, dataset, request.seeds[0])) for model in models}
-    return list({variant_id(spec): spec for spec in reversed(done) if variant_id(spec) in wanted}.values())
+    wanted = {request.run_spec(model, dataset, request.seeds[0]).variant_id for model in models}
+    return list({spec.variant_id: spec for spec in reversed(done) if spec.variant_id in wanted}.values())
 
 
 class _Measurer:
@@ -116,13 +140,13 @@ class _Measurer:
         for spec in specs:
             with self.noting_problems():
                 trained = load_trained(self._workspace, spec, "strict")
-                if variant_id(spec) not in self._sizes:
-                    self._sizes[variant_id(spec)] = measure_size(trained)
+                if spec.variant_id not in self._sizes:
+                    self._sizes[spec.variant_id] = measure_size(trained)
                 networks.append((deployed(trained, self._device), spec.recipe.imgsz))
                 loaded.append(spec)
         speeds = time_in_turns(networks, self._images_of(specs[0]).timed) if networks else []
         for spec, speed in zip(loaded, speeds, strict=True):
-            size = self._sizes[variant_id(spec)]
+            size = self._sizes[spec.variant_id]
             self._folder(spec).save_cost(Cost.model_validate(size._asdict() | speed._asdict() | self._setup))
 
     def _store_heatmaps(self, spec: RunSpec, protocol: ScoringProtocol) -> None:

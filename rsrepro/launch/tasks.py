@@ -12,7 +12,7 @@ from typing import NamedTuple
 import psutil
 
 from rsrepro.launch.worker import Channel, release_freed_memory
-from rsrepro.launch.workload import ResourceEstimate, variant_id
+from rsrepro.launch.workload import ResourceEstimate
 from rsrepro.runs.folder import FINAL_STATES, RunFolder
 from rsrepro.runs.results import Progress
 from rsrepro.splits.info import SplitInfo
@@ -93,7 +93,7 @@ def estimate_resources(
     _enter_device(resources)
     for done, (spec, split) in enumerate(variants, 1):
         with suppress(Exception):
-            models[variant_id(spec)] = trials.profile_model(spec, split, device)
+            models[spec.variant_id] = trials.profile_model(spec, split, device)
         channel.report("Sizing the job", done, len(variants))
     _free_memory()
     process_bytes = psutil.Process().memory_info().rss

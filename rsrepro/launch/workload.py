@@ -7,7 +7,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from rsrepro.launch.options import LaunchOptions
-from rsrepro.records import digest
 from rsrepro.runs.requests import RunStatus
 from rsrepro.runs.results import Progress
 from rsrepro.splits.info import SplitInfo
@@ -105,7 +104,7 @@ def plan_workload(
     usual_seconds = statistics.median([model.step_seconds for model in needs.models.values()] or [1.0])
     runs, state_bytes = [], Counter[str]()
     for run in unfinished:
-        model = needs.models.get(variant_id(run.spec))
+        model = needs.models.get(run.spec.variant_id)
         total_steps = schedule_of(run.spec.recipe, request.split_of(run.spec)).total_steps
         runs.append(PendingRun(run.spec, model.step_seconds if model else usual_seconds, total_steps))
         runs[-1].advance(run.progress)
@@ -129,11 +128,6 @@ def plan_workload(
             f"--threads {cores // len(jobs)} would use all {cores} cores."
         )
     return Workload(runs, jobs, needs, states, advice)
-
-
-def variant_id(spec: RunSpec) -> str:
-    """Name what decides a run's size and cost, which is everything but its seed."""
-    return digest([spec.split_id, spec.model.identity(), spec.recipe.identity()])
 
 
 def schedule_of(recipe: Recipe, split: SplitInfo) -> Schedule:

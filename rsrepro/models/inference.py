@@ -90,6 +90,17 @@ def network_input(pixels: Tensor, device: torch.device) -> Tensor:
     return pixels.to(device, non_blocking=True).permute(0, 3, 1, 2) / 255
 
 
+def prepare_images(
+    images_bgr: Sequence[NDArray], imgsz: int, device: torch.device
+) -> tuple[Tensor, list[LetterboxParams]]:
+    """Resize and pad images. Return the network's (batch, 3, height, width) input, and where each image lies in it."""
+    sizes_hw = [image.shape[:2] for image in images_bgr]
+    canvas_hw = canvas_size(sizes_hw, imgsz)
+    params = [LetterboxParams.centred(size_hw, imgsz, canvas_hw) for size_hw in sizes_hw]
+    pixels = letterbox([resize(image, imgsz) for image in images_bgr], params, canvas_hw)
+    return network_input(pixels, device), params
+
+
 def restore(rows: Tensor, params: LetterboxParams) -> NDArray[np.float32]:
     """Map one image's rows of box, confidence and class from the canvas to its original pixels."""
     found = rows.float().numpy(force=True)
@@ -109,12 +120,8 @@ def detect_images(detector: Detector, images_bgr: Sequence[NDArray], imgsz: int)
         For each image, (n, 6) rows of x1, y1, x2, y2, confidence and class, or (n, 7) rows for oriented boxes. They are
         in the image's own pixels, with the most confident first.
     """
-    sizes_hw = [image.shape[:2] for image in images_bgr]
-    canvas_hw = canvas_size(sizes_hw, imgsz)
-    params = [LetterboxParams.centred(size_hw, imgsz, canvas_hw) for size_hw in sizes_hw]
-    pixels = letterbox([resize(image, imgsz) for image in images_bgr], params, canvas_hw)
-    outputs = detector(network_input(pixels, next(detector.parameters()).device))
-    return list(map(restore, detector.detect(outputs, canvas_hw), params))
+    inputs, params = prepare_images(images_bgr, imgsz, next(detector.parameters()).device)
+    return list(map(restore, detector.detect(detector(inputs), (inputs.shape[2], inputs.shape[3])), params))
 
 
 def deployed(detector: Detector, device: torch.device) -> Detector:

@@ -55,7 +55,7 @@ def find_run(
     matches = [spec for spec in matches if spec.split_id == preferred_split_id] or matches
     lowest_seeds: dict[str, RunSpec] = {}
     for spec in sorted(matches, key=lambda spec: spec.seed):
-        lowest_seeds.setdefault(RunSpec.model_validate(spec.model_dump() | {"seed": 0}).id, spec)
+        lowest_seeds.setdefault(spec.variant_id, spec)
     candidates = list(lowest_seeds.values())
     if len(candidates) > 1:
         raise UserError(f"{run} fits several runs. Give the id of one instead:\n{_listing(workspace, candidates)}")

@@ -1,6 +1,6 @@
-"""Keep the few validation images that figures show, and their heat maps, so that a report needs no dataset."""
+"""Choose and store the few validation images that figures show, and their heat maps, so a report needs no dataset."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rsrepro.datasets.record import Sample
 from rsrepro.files import replacing
 from rsrepro.metrics.detections import UNREADABLE_ARRAYS, Labels
+from rsrepro.metrics.geometry import boxes_of
 from rsrepro.metrics.scores import ScoringProtocol
 from rsrepro.records import Record
 from rsrepro.runs.checksummed_json import read_checksummed, write_checksummed
@@ -17,6 +19,10 @@ from rsrepro.runs.folder import RunFolder
 from rsrepro.studies.request import RunSpec
 from rsrepro.studies.study import SceneKind
 from rsrepro.workspace import Workspace
+
+SCENES_PER_KIND = 3
+MAX_OBJECTS = 100  # More boxes cannot be told apart in print.
+COCO_SMALL_PX = 32
 
 
 class Scene(Record):
@@ -68,6 +74,27 @@ class SceneFolder:
         return scenes if scenes and all(self.image(scene).exists() for scene in scenes.scenes) else None
 
 
+def choose_scenes(val: Sequence[Sample]) -> Scenes:
+    """Choose the best images of each kind, each once. Ties go to the earlier one, in an order that content fixes."""
+    rules = _rules(val)
+    areas = {index: Labels.of([each]).areas for index, each in enumerate(val) if 0 < len(each.class_ids) <= MAX_OBJECTS}
+    main_class = {index: int(np.bincount(val[index].class_ids).argmax()) for index in areas}
+    scores = {kind: {index: float(score(areas[index])) for index in areas} for kind, (_, score) in rules.items()}
+    chosen: dict[int, SceneKind] = {}
+    # The kinds take turns, so that a small validation set still yields one of each.
+    for _ in range(SCENES_PER_KIND):
+        for kind, score_of in scores.items():
+            shown = {main_class[index] for index in chosen if chosen[index] == kind}
+            candidates = [index for index in areas if score_of[index] > 0 and index not in chosen]
+            if candidates:
+                chosen[max(candidates, key=lambda index: (main_class[index] not in shown, score_of[index]))] = kind
+    return Scenes(
+        rules={kind: words for kind, (words, _) in rules.items()},
+        limits=f"among validation images with at most {MAX_OBJECTS} objects, varying the main class where possible",
+        scenes=tuple(_scene(kind, index, val[index]) for index, kind in chosen.items()),
+    )
+
+
 def save_heatmaps(folder: RunFolder, protocol: ScoringProtocol, by_val_index: Mapping[int, NDArray]) -> None:
     arrays: dict[str, Any] = {str(index): heat.astype(np.float16) for index, heat in by_val_index.items()}
     with replacing(_heatmaps_path(folder, protocol)) as file:
@@ -85,3 +112,28 @@ def load_heatmaps(folder: RunFolder, protocol: ScoringProtocol, scenes: Scenes) 
 
 def _heatmaps_path(folder: RunFolder, protocol: ScoringProtocol) -> Path:
     return folder.path / f"{folder.weights(protocol).stem}-heatmaps.npz"
+
+
+def _rules(val: Sequence[Sample]) -> dict[SceneKind, tuple[str, Callable[[NDArray], float]]]:
+    """Return each kind's rule in words, and as a score of an image's object areas. Zero does not qualify."""
+    every_area = Labels.of(val).areas
+    # NWPU VHR-10, for one, has hardly an object that COCO would call small.
+    small_px = max(COCO_SMALL_PX, int(np.quantile(every_area, 0.1) ** 0.5) if len(every_area) else 0)
+    return {
+        "dense": ("the most objects", len),
+        "small": (f"the most objects under {small_px}² px", lambda areas: (areas < small_px**2).sum()),
+        "multiscale": ("the greatest ratio of largest to smallest object", lambda areas: areas.max() / areas.min() - 1),
+    }
+
+
+def _scene(kind: SceneKind, val_index: int, sample: Sample) -> Scene:
+    return Scene(
+        kind=kind,
+        val_index=val_index,
+        path=sample.path,
+        width=sample.width,
+        height=sample.height,
+        boxes_xyxy=sample.boxes_xyxy.tolist(),
+        class_ids=sample.class_ids.tolist(),
+        oriented_boxes=None if sample.polygons is None else boxes_of([sample]).tolist(),
+    )

@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from torch import nn
 
 from rsrepro.datasets.synthetic import write_scenes
 from rsrepro.errors import UserError
-from rsrepro.launch.measure import _Measurer, measure
+from rsrepro.launch.measure import _Measurer, heatmap, measure
 from rsrepro.metrics.detections import Detections, Labels
+from rsrepro.models.yolo import DetectV8, YoloDetector
 from rsrepro.runs.folder import RunFolder
 from rsrepro.runs.merge import export_results, merge
 from rsrepro.runs.requests import save_request
@@ -18,6 +20,7 @@ from rsrepro.runs.scenes import SceneFolder, load_heatmaps
 from rsrepro.splits.make import make_split
 from rsrepro.splits.store import load_split
 from rsrepro.studies.plan import plan
+from rsrepro.studies.recipe import Recipe
 from rsrepro.studies.starter import new_study
 from rsrepro.training.cohort import train_cohort
 from rsrepro.training.job import Resources
@@ -177,3 +180,33 @@ def test_a_format_1_runs_foreign_detections_show_in_their_scores(copy, tmp_path)
     export_results(workspace, tmp_path / "results")
     assert RunFolder.of(Workspace(tmp_path / "results"), second.id).analysis("paper", "val")
     assert not second.analysis("paper", "val")
+
+
+STRIDES = (8, 16, 32)
+
+
+class Pyramid(nn.Module):
+    def forward(self, images):
+        return [nn.functional.avg_pool2d(images, stride) for stride in STRIDES]
+
+
+def red_detector():
+    """Its second class has a probability of sigmoid(1) where a cell is wholly red, and nearly none elsewhere."""
+    head = DetectV8([3, 3, 3], STRIDES, 2)
+    classifier = nn.Conv2d(3, 2, 1)
+    classifier.weight.data = torch.tensor([[0.0, 0, 0], [21, -21, -21]]).view(2, 3, 1, 1)
+    classifier.bias.data.fill_(-20)
+    head.cv3 = nn.ModuleList([classifier] * 3)
+    return YoloDetector(Pyramid(), head, Recipe()).eval()
+
+
+@pytest.mark.parametrize("turned", [False, True])
+def test_the_map_lies_over_what_the_head_responds_to_and_keeps_its_probability(turned):
+    image = np.zeros((224, 512, 3), np.uint8)  # Halved, and then padded by 8 px on both sides.
+    image[32:80, 400:448, 2] = 255
+    heat = heatmap(red_detector(), image.swapaxes(0, 1).copy() if turned else image, imgsz=256)
+    heat = heat.T if turned else heat
+    assert heat.shape == (112, 256)
+    rows, columns = np.nonzero(heat > heat.max() / 2)
+    assert (rows.min(), rows.max(), columns.min(), columns.max()) == (16, 39, 200, 223)
+    assert heat.max() == pytest.approx(torch.tensor(1.0).sigmoid().item(), abs=1e-4)

@@ -6,7 +6,7 @@ import pytest
 from benchmarks.kills import job_command
 from rsrepro.launch import tasks
 from rsrepro.launch.options import LaunchOptions
-from rsrepro.launch.workload import ModelProfile, ResourceEstimate, plan_workload, variant_id
+from rsrepro.launch.workload import ModelProfile, ResourceEstimate, plan_workload
 from rsrepro.runs.requests import statuses
 from rsrepro.training.job import Resources
 from tests.cli.invoking import rsrepro
@@ -23,7 +23,7 @@ def advice(tmp_path):
 
     def advise(step_seconds, gpus=None, memory_bytes=10**11, weight_bytes=12 * 10**6):
         needs = ResourceEstimate(
-            {variant_id(run.spec): ModelProfile(step_seconds, 3 * 10**9, weight_bytes) for run in runs}
+            {run.spec.variant_id: ModelProfile(step_seconds, 3 * 10**9, weight_bytes) for run in runs}
         )
         return " ".join(plan_workload(request, runs, needs, LaunchOptions(), gpus or {}, 8, memory_bytes).advice)
 
