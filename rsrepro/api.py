@@ -6,13 +6,13 @@ A function imports what it needs when it is called, so that splitting and report
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from rsrepro.errors import UserError
+from rsrepro.launch.options import LaunchOptions, Observer, SlurmOptions
 from rsrepro.studies.starter import new_study
 from rsrepro.utils import SPLIT_RATIO, SPLIT_SEED, OnProgress, silent
 from rsrepro.workspace import Workspace, default_workspace
@@ -23,10 +23,9 @@ if TYPE_CHECKING:
 
     from rsrepro.evaluation.evaluate import Evaluation
     from rsrepro.evaluation.predict import Predictions
-    from rsrepro.launch.launcher import Launcher, LaunchSummary, TimeEstimate
-    from rsrepro.launch.options import LaunchOptions, Observer, SlurmOptions
+    from rsrepro.launch.launcher import LaunchSummary, TimeEstimate
     from rsrepro.launch.resources import Diagnosis
-    from rsrepro.launch.slurm import MakeObserver, Submission
+    from rsrepro.launch.slurm import MakeObserver, QueuedJob, Submission
     from rsrepro.metrics.detections import Detections
     from rsrepro.metrics.scores import ScoredSubset, ScoringProtocol
     from rsrepro.models.detector import Detector
@@ -41,6 +40,9 @@ if TYPE_CHECKING:
     from rsrepro.studies.request import Request, RunSpec
 
 __all__ = [
+    "LaunchOptions",
+    "Observer",
+    "SlurmOptions",
     "UserError",
     "ablate",
     "audit",
@@ -56,7 +58,9 @@ __all__ = [
     "new_study",
     "plan",
     "plan_comparison",
+    "plan_demo",
     "predict",
+    "queued_jobs",
     "report",
     "results",
     "split",
@@ -67,6 +71,9 @@ __all__ = [
 ]
 
 AnyPath = Path | str
+
+DEMO_IMAGES = 640
+DEMO_SEEDS = 5
 
 
 def split(
@@ -181,6 +188,17 @@ def plan_comparison(
     return plan(study, datasets=datasets, workspace=workspace, **choices)
 
 
+def plan_demo(*, workspace: AnyPath | None = None) -> Request:
+    """Draw and split the demo's scenes, and decide which runs its study needs."""
+    from rsrepro.datasets.synthetic import write_scenes
+    from rsrepro.splits.store import datasets_folder
+
+    scenes = datasets_folder(_open(workspace, create=True)) / "demo"
+    write_scenes(scenes, DEMO_IMAGES, hard=True)
+    split("demo", scenes, ratio=(1, 1), workspace=workspace)
+    return plan(Path(__file__).parent / "studies" / "demo" / "demo.yaml", seeds=DEMO_SEEDS, workspace=workspace)
+
+
 def train(
     request: Request,
     *,
@@ -191,14 +209,16 @@ def train(
     """Train the runs that a request lacks, on this machine, and then measure their sizes and speeds.
 
     Args:
-        request: From `plan` or `plan_comparison`.
-        options: A `rsrepro.launch.options.LaunchOptions`, with the devices, the numbers of processes and a time limit.
-        observer: A `rsrepro.launch.options.Observer`, to be told of the progress.
+        request: From `plan`, `plan_comparison` or `plan_demo`.
+        options: The devices, the numbers of processes, and any time limit.
+        observer: Receives the progress, and notes for the user.
 
     Returns:
         A summary, whose `runs` each have a `spec` and a `state`. A run that fails raises nothing.
     """
-    with _launching(request, options, observer, workspace) as (launcher, request):
+    from rsrepro.launch.launcher import Launcher
+
+    with Launcher(_open(workspace), options, observer) as launcher:
         return launcher.run(request)
 
 
@@ -210,11 +230,10 @@ def estimate(
     workspace: AnyPath | None = None,
 ) -> TimeEstimate | None:
     """Time a few steps, to estimate the time and disk that a request needs. Return None if it lacks no run."""
-    with _launching(request, options, observer, workspace) as (launcher, request):
-        found = launcher.estimate(request)
-    if launcher.stop.signal:
-        raise KeyboardInterrupt
-    return found
+    from rsrepro.launch.launcher import Launcher
+
+    with Launcher(_open(workspace), options, observer) as launcher:
+        return launcher.estimate(request)
 
 
 def submit(
@@ -224,14 +243,15 @@ def submit(
     options: LaunchOptions | None = None,
     observer: Observer | None = None,
     node_observer: MakeObserver | None = None,
+    dry_run: bool = False,
     workspace: AnyPath | None = None,
 ) -> Submission | None:
     """Submit what a request lacks to Slurm, and return at once. Return None if there is nothing to submit."""
-    from rsrepro.launch.options import LaunchOptions
     from rsrepro.launch.slurm import submit
 
-    request = request if slurm.gpus else request.without_amp()
-    return submit(_open(workspace), request, options or LaunchOptions(), slurm, observer, node_observer)
+    return submit(
+        _open(workspace), request, options or LaunchOptions(), slurm, observer, node_observer, dry_run=dry_run
+    )
 
 
 def ablate(
@@ -267,6 +287,13 @@ def status(*, workspace: AnyPath | None = None) -> list[tuple[Request, list[RunS
 
     opened = _open(workspace)
     return [(request, statuses(opened, specs)) for request, specs in standing_requests(list_requests(opened))]
+
+
+def queued_jobs(*, workspace: AnyPath | None = None) -> list[QueuedJob]:
+    """Ask Slurm which of the workspace's jobs are waiting or running."""
+    from rsrepro.launch.slurm import queued_jobs
+
+    return queued_jobs(_open(workspace))
 
 
 def models(paper: AnyPath | None = None, *, on_progress: OnProgress = silent) -> list[Listed]:
@@ -330,7 +357,7 @@ def report(
 
 
 def results(*, every_score: bool = False, workspace: AnyPath | None = None) -> pd.DataFrame:
-    """Return the finished runs as the tidy frame that the report is built on. Scores are unrounded fractions.
+    """Return the finished runs as a tidy frame. Scores are unrounded fractions.
 
     Args:
         every_score: Give a line for each protocol, subset and class. Without it a run has one line in each
@@ -477,19 +504,6 @@ def export_onnx(
     return OnnxExport(
         path, spec, *write_onnx(_load(opened, spec, protocol), spec.recipe.imgsz, path, metadata, Outputs(opened))
     )
-
-
-@contextmanager
-def _launching(
-    request: Request, options: LaunchOptions | None, observer: Observer | None, workspace: AnyPath | None
-) -> Iterator[tuple[Launcher, Request]]:
-    from rsrepro.launch.launcher import Launcher
-
-    with Launcher(_open(workspace), options, observer) as launcher:
-        request = request if launcher.amp else request.without_amp()
-        if observer:
-            observer.on_start(request, launcher.devices)
-        yield launcher, request
 
 
 def _load(workspace: Workspace, spec: RunSpec, protocol: ScoringProtocol) -> Detector:

@@ -13,6 +13,7 @@ import typer
 from rich.console import Console
 
 from rsrepro.errors import UserError
+from rsrepro.launch.options import DEVICE_FLAG
 from rsrepro.utils import OnProgress, counted
 from rsrepro.workspace import WORKSPACE_VARIABLE
 
@@ -30,8 +31,7 @@ WorkspaceOption = Annotated[
 """Use as `workspace: WorkspaceOption = DEFAULT_WORKSPACE`."""
 
 DevicesOption = Annotated[
-    list[str] | None,
-    typer.Option("--device", metavar="D", help="cpu or cuda:N. Repeatable. Default: every GPU, else the CPU."),
+    list[str] | None, typer.Option(DEVICE_FLAG.name, metavar=DEVICE_FLAG.metavar, help=DEVICE_FLAG.help)
 ]
 
 # Markup and emoji codes are off so that users' names and paths stay text. Style with `style=` or rich.text.Text.

@@ -23,7 +23,6 @@ from rsrepro.cli.common import (
     size,
     tally,
 )
-from rsrepro.launch.launcher import TimeEstimate
 from rsrepro.launch.options import ActiveCohort, JobProgress, LaunchOptions, Observer, SlurmOptions
 from rsrepro.launch.workload import schedule_of
 from rsrepro.runs.requests import RunStatus, statuses
@@ -44,12 +43,16 @@ class _Bar(NamedTuple):
 
 
 class Monitor(Observer):
-    """Shows live bars on a terminal, within a `with` block, and a plain line now and then in a file or a pipe."""
+    """A display of progress. In a `with` block a terminal gets live bars, and a file or a pipe gets occasional lines.
 
-    request: Request
+    Args:
+        workspace: Where the runs' states and scores are read.
+        request: What is trained, if no launcher will say so through `on_start`.
+        lists_runs: Begin with the recipe and every run, as a dry run does.
+    """
 
-    def __init__(self, workspace: Workspace, request: Request | None = None) -> None:
-        self._workspace = workspace
+    def __init__(self, workspace: Workspace, request: Request | None = None, *, lists_runs: bool = False) -> None:
+        self._workspace, self._lists_runs = workspace, lists_runs
         if request:
             self.request = request
         self._live = Live(console=console, transient=True)
@@ -63,6 +66,15 @@ class Monitor(Observer):
 
     def __exit__(self, *_: object) -> None:
         self._live.stop()
+
+    def on_start(self, request: Request, devices: Sequence[str]) -> None:
+        self.request, runs = request, statuses(self._workspace, request.run_specs())
+        console.print(request_title(request), style="bold")
+        if missing := request.missing_datasets:
+            console.print(f"Left out, having no split: {', '.join(missing)}. To add one: rsrepro split {missing[0]}")
+        console.print(f"{counted(len(runs), 'run')} on {', '.join(devices)}: {tally(runs)}.")
+        if self._lists_runs:
+            _list_runs(request, runs)
 
     def on_progress(self, task: str, done: int, total: int) -> None:
         self._show([_Bar(task, done / total, f"{done:,} of {total:,}")] if done < total else [])
@@ -114,21 +126,9 @@ class Monitor(Observer):
                     console.print(f"{bar.title}, {bar.detail}. Latest {bar.scores}")
 
 
-class _LocalMonitor(Monitor):
-    """Begins by saying what will be trained, and where."""
-
-    lists_runs = False
-
-    def on_start(self, request: Request, devices: Sequence[str]) -> None:
-        self.request = request
-        _introduce(self._workspace, request, ", ".join(devices))
-        if self.lists_runs:
-            _list_runs(self._workspace, request)
-
-
 def here(workspace: Workspace, request: Request, options: LaunchOptions) -> None:
     """Train on this machine. Return only if every run is final."""
-    with _LocalMonitor(workspace) as monitor:
+    with Monitor(workspace) as monitor:
         summary = api.train(request, options=options, observer=monitor, workspace=workspace.root)
     console.print(f"{counted(len(summary.runs), 'run')}: {tally(summary.runs)}.", style="bold")
     has_failures = any(run.state == "failed" for run in summary.runs)
@@ -141,69 +141,11 @@ def here(workspace: Workspace, request: Request, options: LaunchOptions) -> None
 
 
 def dry_run(workspace: Workspace, request: Request, options: LaunchOptions) -> None:
-    with _LocalMonitor(workspace) as monitor:
-        monitor.lists_runs = True
+    """List the runs, and estimate their time and disk."""
+    with Monitor(workspace, lists_runs=True) as monitor:
         estimate = api.estimate(request, options=options, observer=monitor, workspace=workspace.root)
-    if estimate:
-        _print_estimate(estimate)
-
-
-def on_slurm(
-    workspace: Workspace, request: Request, options: LaunchOptions, slurm: SlurmOptions, *, dry_run: bool
-) -> None:
-    _introduce(workspace, request, f"the Slurm partition {slurm.partition}")
-    if dry_run:
-        _list_runs(workspace, request)
-        console.print("For an estimate of the time, run --dry-run on one of its nodes, without --slurm.")
+    if not estimate:
         return
-    with Monitor(workspace, request) as monitor:
-        submitted = api.submit(
-            request, slurm, options=options, observer=monitor, node_observer=Monitor, workspace=workspace.root
-        )
-    if not submitted:
-        console.print("There is nothing to submit.")
-        return
-    if submitted.runs_by_job:
-        runs = counted(sum(map(len, submitted.runs_by_job.values())), "run")
-        console.print(f"Submitted {runs} as job {submitted.array_id}, one task per cohort.")
-    console.print(f"Job {submitted.measuring_job} then measures sizes and speeds. Logs are in {workspace.slurm}")
-    suggest("Follow them with", "status", workspace)
-
-
-def suggest(purpose: str, command: str, workspace: Workspace) -> None:
-    usual = default_workspace().expanduser().resolve()
-    elsewhere = [] if workspace.root == usual else ["--workspace", str(workspace.root)]
-    console.print(f"{purpose}: {shlex.join(['rsrepro', command, *elsewhere])}")
-
-
-def _introduce(workspace: Workspace, request: Request, place: str) -> None:
-    runs = statuses(workspace, request.run_specs())
-    console.print(request_title(request), style="bold")
-    if request.missing_datasets:
-        missing = request.missing_datasets
-        console.print(f"Left out, having no split: {', '.join(missing)}. To add one: rsrepro split {missing[0]}")
-    console.print(f"{counted(len(runs), 'run')} on {place}: {tally(runs)}.")
-
-
-def _list_runs(workspace: Workspace, request: Request) -> None:
-    console.print("\nRecipe: " + " ".join(f"{key}={value}" for key, value in request.recipe))
-    by_split = defaultdict(list)
-    for run in statuses(workspace, request.run_specs()):
-        by_split[request.split_of(run.spec)].append(run)
-    for split, runs in by_split.items():
-        schedule = schedule_of(request.recipe, split)
-        console.print(
-            f"\n{split.name}: {schedule.train_images:,} training images, "
-            f"{counted(schedule.total_steps, 'step')} a run, {schedule.warmup_steps:,} of warm-up. The optimizer "
-            f"updates every {counted(schedule.accumulation, 'step')}, with weight decay {schedule.weight_decay:.4g}."
-        )
-        for run in runs:
-            own = "".join(f" {key}={value}" for key, value in differences(run.spec.recipe, request.recipe).items())
-            console.print(f"  {run.spec.id}  seed {run.spec.seed}  {run.state:9}{run.spec.model.name}{own}")
-    console.print()
-
-
-def _print_estimate(estimate: TimeEstimate) -> None:
     if estimate.seconds is None:
         console.print("Time: no step could be timed.")
     else:
@@ -215,3 +157,55 @@ def _print_estimate(estimate: TimeEstimate) -> None:
         f"Disk: about {size(estimate.kept_bytes)} of weights and detections, and {size(estimate.checkpoint_bytes)} "
         f"of checkpoints meanwhile. The cache of decoded images holds {size(estimate.cache_bytes)}."
     )
+
+
+def on_slurm(
+    workspace: Workspace, request: Request, options: LaunchOptions, slurm: SlurmOptions, *, dry_run: bool
+) -> None:
+    """Submit the runs to Slurm, or only list them."""
+    with Monitor(workspace, lists_runs=dry_run) as monitor:
+        submitted = api.submit(
+            request,
+            slurm,
+            options=options,
+            observer=monitor,
+            node_observer=Monitor,
+            dry_run=dry_run,
+            workspace=workspace.root,
+        )
+    if dry_run:
+        console.print("For an estimate of the time, run --dry-run on one of its nodes, without --slurm.")
+        return
+    if not submitted:
+        console.print("There is nothing to submit.")
+        return
+    if submitted.runs_by_job:
+        runs = counted(sum(map(len, submitted.runs_by_job.values())), "run")
+        console.print(f"Submitted {runs} as job {submitted.array_id}, one task per cohort.")
+    console.print(f"Job {submitted.measuring_job} then measures sizes and speeds. Logs are in {workspace.slurm}")
+    suggest("Follow them with", "status", workspace)
+
+
+def suggest(purpose: str, command: str, workspace: Workspace) -> None:
+    """Print the next command to type, with this workspace if it is not the usual one."""
+    usual = default_workspace().expanduser().resolve()
+    elsewhere = [] if workspace.root == usual else ["--workspace", str(workspace.root)]
+    console.print(f"{purpose}: {shlex.join(['rsrepro', command, *elsewhere])}")
+
+
+def _list_runs(request: Request, runs: Sequence[RunStatus]) -> None:
+    console.print("\nRecipe: " + " ".join(f"{key}={value}" for key, value in request.recipe))
+    by_split = defaultdict(list)
+    for run in runs:
+        by_split[request.split_of(run.spec)].append(run)
+    for split, on_split in by_split.items():
+        schedule = schedule_of(request.recipe, split)
+        console.print(
+            f"\n{split.name}: {schedule.train_images:,} training images, "
+            f"{counted(schedule.total_steps, 'step')} a run, {schedule.warmup_steps:,} of warm-up. The optimizer "
+            f"updates every {counted(schedule.accumulation, 'step')}, with weight decay {schedule.weight_decay:.4g}."
+        )
+        for run in on_split:
+            own = "".join(f" {key}={value}" for key, value in differences(run.spec.recipe, request.recipe).items())
+            console.print(f"  {run.spec.id}  seed {run.spec.seed}  {run.state:9}{run.spec.model.name}{own}")
+    console.print()

@@ -8,11 +8,10 @@ import typer
 
 from rsrepro.cli.common import error_console
 from rsrepro.cli.data import export, split
-from rsrepro.cli.demo import demo
 from rsrepro.cli.report import report
 from rsrepro.cli.runs import doctor, merge, status
 from rsrepro.cli.studies import audit, models, new_study
-from rsrepro.cli.train import TrainingCommand, ablate, compare, reproduce
+from rsrepro.cli.train import TrainingCommand, ablate, compare, demo, reproduce
 from rsrepro.cli.trained import evaluate, predict, trust
 from rsrepro.errors import explain
 

@@ -50,7 +50,6 @@ def status(
     workspace: WorkspaceOption = DEFAULT_WORKSPACE,
 ) -> None:
     """Show which runs are done, running, pending and failed."""
-
     opened = Workspace.open(workspace)
     standing = api.status(workspace=workspace)
     if not standing:
@@ -111,10 +110,8 @@ def _facts(request: "Request") -> list[str]:
 
 
 def _print_slurm_jobs(workspace: Workspace) -> None:
-    from rsrepro.launch.slurm import queued_jobs
-
     try:
-        jobs = queued_jobs(workspace)
+        jobs = api.queued_jobs(workspace=workspace.root)
     except UserError as error:
         console.print(str(error))
         return

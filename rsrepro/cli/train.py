@@ -1,8 +1,9 @@
-"""Define `rsrepro ablate`, `reproduce` and `compare`, which share their options for how to train."""
+"""Define the commands that train: `ablate`, `reproduce` and `compare`, which share the run options, and `demo`."""
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -11,24 +12,33 @@ import typer
 from typer.core import TyperCommand
 
 from rsrepro import api
-from rsrepro.cli.common import DevicesOption, WorkspaceOption, parse_duration
+from rsrepro.cli.common import DevicesOption, WorkspaceOption, console, parse_duration, progress_bar
+from rsrepro.cli.report import print_report
 from rsrepro.errors import UserError
+from rsrepro.launch.options import LaunchOptions, SlurmOptions, flags_of
 from rsrepro.workspace import DEFAULT_WORKSPACE, Workspace
 
 if TYPE_CHECKING:
-    from rsrepro.launch.options import LaunchOptions, SlurmOptions
     from rsrepro.studies.request import Request
 
-Planner = Callable[..., "Request"]
-"""Takes `seeds`, `settings` and `workspace`."""
+_TYPE_BY_METAVAR = {"": bool, "N": int}  # Any other is text.
+
+_DEMO_QUESTION = """\
+Which of two changes to a tiny detector really helps? Each row is trained with {seeds} seeds.
+  P2 head       adds a finer map to predict from. It has a reason to help: the cars are 5 px long
+                in the network's input, which is less than one 8 px cell of the baseline's only map.
+  SE attention  reweights channels by the whole image. It has no such reason: nothing about an
+                object here depends on the rest of its scene.
+The scenes are generated. They show how rsrepro works, and say nothing about real imagery.
+"""
 
 
-def _option(name: str, metavar: str, description: str, **limits: Any) -> Any:
-    return typer.Option(name, metavar=metavar, help=description, **limits)
+def _option(name: str, metavar: str, description: str) -> Any:
+    return typer.Option(name, metavar=metavar, help=description)
 
 
 class TrainingCommand(TyperCommand):
-    """Lets one --seed take several numbers."""
+    """A command in which one --seed takes several numbers."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         words: list[str] = []
@@ -38,7 +48,7 @@ class TrainingCommand(TyperCommand):
         return super().parse_args(ctx, words)
 
 
-def _study(
+def _plan_study(
     *,
     ablation: bool,
     paper: Annotated[str, typer.Option("--paper", "--study", metavar="P", help="ffr, haf, or a study file's path.")],
@@ -47,13 +57,14 @@ def _study(
         list[str] | None, _option("--dataset", "SPLIT", "Repeatable. Default: the paper's datasets that have a split.")
     ] = None,
     models: Annotated[list[str] | None, _option("--model", "NAME", "Train only this model. Repeatable.")] = None,
-) -> Planner:
-    return partial(
-        api.plan, paper, ablation=ablation, tables=tables or (), datasets=datasets or (), models=models or ()
+    **shared: Any,
+) -> "Request":
+    return api.plan(
+        paper, ablation=ablation, tables=tables or (), datasets=datasets or (), models=models or (), **shared
     )
 
 
-def _comparison(
+def _plan_comparison(
     baseline: Annotated[str, typer.Argument(help="A model's name, such as yolo11s, or a model YAML.")],
     models: Annotated[list[str], typer.Argument(metavar="MODEL...", help="Likewise, such as yolo11s+p2 or mine.yaml.")],
     datasets: Annotated[list[str], _option("--dataset", "SPLIT", "The split to train on. Repeatable.")],
@@ -63,12 +74,13 @@ def _comparison(
     weights: Annotated[
         str | None, _option("--weights", "FILE", "Start from a local Ultralytics .pt file, or from a run's id.")
     ] = None,
-) -> Planner:
-    return partial(api.plan_comparison, baseline, models, datasets, code=code or (), weights=weights)
+    **shared: Any,
+) -> "Request":
+    return api.plan_comparison(baseline, models, datasets, code=code or (), weights=weights, **shared)
 
 
 def _train(
-    planner: Planner,
+    plan: Callable[..., "Request"],
     seed_count: Annotated[
         int | None, _option("--seeds", "N", "How many seeds, counting up from 96. Default: 5.")
     ] = None,
@@ -77,61 +89,21 @@ def _train(
         list[str] | None, _option("--set", "KEY=VALUE", "Change the recipe, as in epochs=20. Repeatable.")
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the runs; estimate their time and disk.")] = False,
-    tensorboard: Annotated[bool, typer.Option("--tensorboard", help="Write curves for TensorBoard.")] = False,
-    time_limit: Annotated[str | None, _option("--time-limit", "50m", "Checkpoint and stop after this long.")] = None,
-    checkpoint_every: Annotated[str, _option("--checkpoint-every", "TIME", "The most that a crash costs.")] = "2m",
-    devices: DevicesOption = None,
-    jobs: Annotated[
-        int | None, _option("--jobs", "N", "Training processes per device. Default on a CPU: one per core.", min=1)
-    ] = None,
-    workers: Annotated[int | None, _option("--workers", "N", "Loader processes per job.", min=0)] = None,
-    threads: Annotated[int, _option("--threads", "N", "CPU threads per job.", min=1)] = 1,
-    lanes: Annotated[
-        int | None, _option("--lanes", "N", "CUDA streams per job. Fewer take less memory.", min=1)
-    ] = None,
-    partition: Annotated[str | None, _option("--slurm", "PARTITION", "Submit a job array there, and return.")] = None,
-    slurm_gpus: Annotated[int | None, _option("--slurm-gpus", "N", "GPUs per job, or 0. Default: 1.", min=0)] = None,
-    slurm_cpus: Annotated[int | None, _option("--slurm-cpus", "N", "Cores per job. Default: 8.", min=1)] = None,
-    slurm_memory: Annotated[str | None, _option("--slurm-mem", "SIZE", "Memory per job. Default: 32G.")] = None,
-    slurm_time: Annotated[
-        str | None, _option("--slurm-time", "TIME", "A job checkpoints and requeues after this. Default: 12h.")
-    ] = None,
-    slurm_account: Annotated[str | None, _option("--slurm-account", "NAME", "The account to charge.")] = None,
-    slurm_extras: Annotated[
-        list[str] | None, _option("--slurm-option", "KEY=VALUE", "Any other sbatch option, as in qos=long. Repeatable.")
-    ] = None,
     workspace: WorkspaceOption = DEFAULT_WORKSPACE,
+    **flags: Any,
 ) -> None:
     from rsrepro.cli import display
-    from rsrepro.launch.options import LaunchOptions
     from rsrepro.studies.recipe import parse_settings
 
-    options = LaunchOptions(
-        devices=tuple(devices or ()),
-        jobs=jobs,
-        workers=workers,
-        threads=threads,
-        lanes=lanes,
-        time_limit_seconds=None if time_limit is None else parse_duration(time_limit, "--time-limit"),
-        checkpoint_seconds=parse_duration(checkpoint_every, "--checkpoint-every"),
-        tensorboard=tensorboard,
-    )
-    slurm = _slurm_options(
-        partition,
-        options,
-        gpus=slurm_gpus,
-        cpus=slurm_cpus,
-        memory=slurm_memory,
-        seconds=None if slurm_time is None else parse_duration(slurm_time, "--slurm-time"),
-        account=slurm_account,
-        extras=slurm_extras,
-    )
-    request = planner(
-        seeds=_seeds(seed_count, named_seeds), settings=parse_settings(settings or ()), workspace=workspace
-    )
+    options, slurm = LaunchOptions(**_given(LaunchOptions, flags)), None
+    if slurm_values := _given(SlurmOptions, flags):
+        if "partition" not in slurm_values:
+            raise UserError("The --slurm-* options need --slurm PARTITION.")
+        slurm = SlurmOptions(**slurm_values)
+    request = plan(seeds=_seeds(seed_count, named_seeds), settings=parse_settings(settings or ()), workspace=workspace)
     opened = Workspace.open(workspace)
     if slurm:
-        display.on_slurm(opened, request if slurm.gpus else request.without_amp(), options, slurm, dry_run=dry_run)
+        display.on_slurm(opened, request, options, slurm, dry_run=dry_run)
     elif dry_run:
         display.dry_run(opened, request, options)
     else:
@@ -139,20 +111,13 @@ def _train(
         display.suggest("See the tables with", "report", opened)
 
 
-def _slurm_options(partition: str | None, launch: "LaunchOptions", **resources: Any) -> "SlurmOptions | None":
-    """Gather the --slurm options, of which those that were not given are None."""
-    from rsrepro.launch.options import SlurmOptions
-
-    given = {name: value for name, value in resources.items() if value is not None}
-    if partition is None:
-        if given:
-            raise UserError("The --slurm-* options need --slurm PARTITION.")
-        return None
-    if launch.devices == ("cpu",) and not given.get("gpus"):
-        given["gpus"] = 0
-    elif launch.devices:
-        raise UserError("With --slurm, Slurm chooses the devices. Ask for GPUs with --slurm-gpus, not --device.")
-    return SlurmOptions(partition, **given)
+def _given(options: type, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Pick the fields of an options class that were given on the command line, in the fields' own units."""
+    given: dict[str, Any] = {}
+    for name, flag in flags_of(options).items():
+        if (value := values[name]) is not None:
+            given[name] = parse_duration(value, flag.name) if flag.metavar == "TIME" else value
+    return given
 
 
 def _seeds(count: int | None, named: list[str] | None) -> int | list[int]:
@@ -166,20 +131,58 @@ def _seeds(count: int | None, named: list[str] | None) -> int | list[int]:
     return list(map(int, words))
 
 
-def _command(choose: Callable[..., Planner], description: str, **fixed: object) -> Callable[..., None]:
-    """Make a command that takes the options of `choose`, which say what to train, and then those of `_train`."""
-    own = {name: each for name, each in inspect.signature(choose).parameters.items() if name not in fixed}
-    _, *shared = inspect.signature(_train).parameters.values()
+def _parameters(function: Callable[..., Any], *without: str) -> list[inspect.Parameter]:
+    """List a function's named parameters, as keyword-only ones."""
+    return [
+        parameter.replace(kind=parameter.KEYWORD_ONLY)
+        for name, parameter in inspect.signature(function).parameters.items()
+        if name not in without and parameter.kind != parameter.VAR_KEYWORD
+    ]
+
+
+def _flag_parameters(options: type) -> list[inspect.Parameter]:
+    """Make typer's parameter for each field of an options class. It is None unless its flag is given."""
+    parameters, flags = [], flags_of(options)
+    for field in fields(options):
+        flag = flags[field.name]
+        kind = list[str] if field.default == () else _TYPE_BY_METAVAR.get(flag.metavar, str)
+        annotation = Annotated[kind | None, _option(flag.name, flag.metavar, flag.help)]  # type: ignore[valid-type]
+        parameters.append(
+            inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+        )
+    return parameters
+
+
+def _command(plan: Callable[..., "Request"], description: str, **fixed: object) -> Callable[..., None]:
+    """Make a command with the options of `plan`, which say what to train, and then the run options."""
+    own = _parameters(plan, *fixed)
 
     def command(**given: Any) -> None:
-        _train(choose(**fixed, **{name: given.pop(name) for name in own}), **given)
+        _train(partial(plan, **fixed, **{each.name: given.pop(each.name) for each in own}), **given)
 
-    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own.values(), *shared)]
+    parameters = own + _parameters(_train, "plan") + _flag_parameters(LaunchOptions) + _flag_parameters(SlurmOptions)
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__, command.__doc__ = {each.name: each.annotation for each in parameters}, description
     return command
 
 
-ablate = _command(_study, "Train a study's ablation tables. Run it again to continue.", ablation=True)
-reproduce = _command(_study, "Train any or all of a paper's tables. Run it again to continue.", ablation=False)
-compare = _command(_comparison, "Train models beside a baseline, with no study file. Run it again to continue.")
+ablate = _command(_plan_study, "Train a study's ablation tables. Run it again to continue.", ablation=True)
+reproduce = _command(_plan_study, "Train any or all of a paper's tables. Run it again to continue.", ablation=False)
+compare = _command(_plan_comparison, "Train models beside a baseline, with no study file. Run it again to continue.")
+
+
+def demo(devices: DevicesOption = None, workspace: WorkspaceOption = DEFAULT_WORKSPACE) -> None:
+    """Test two changes to a tiny detector on generated scenes, in minutes."""
+    from rsrepro.cli import display
+
+    console.print(_DEMO_QUESTION.format(seeds=api.DEMO_SEEDS))
+    request = api.plan_demo(workspace=workspace)
+    (split,) = request.splits.values()
+    console.print(f"Drew {split.train_images} scenes for training and {split.val_images} for validation.\n")
+    display.here(Workspace.open(workspace), request, LaunchOptions(devices=devices or (), workers=0))
+    with progress_bar() as on_progress:
+        report = api.report(request.paper, workspace=workspace, on_progress=on_progress)
+    console.print()
+    print_report(report)
+    console.print(f"\nTo test a change of your own, start from a copy of {request.paper}")
+    console.print("To test a paper's: rsrepro split nwpu, then rsrepro ablate --paper ffr, then rsrepro report")

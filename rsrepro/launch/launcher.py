@@ -67,7 +67,7 @@ class Launcher:
     """The trainer of requests on this machine.
 
     Use it in a `with` block, which owns the worker processes and turns Ctrl-C and SIGTERM into an orderly stop.
-    Precision is part of a recipe, so pass `request.without_amp()` to its methods where `amp` is False.
+    Precision is part of a recipe, so `run` and `estimate` turn half precision off where the devices lack it.
 
     Args:
         workspace: Where the splits are read and the runs are stored.
@@ -123,6 +123,7 @@ class Launcher:
 
     def run(self, request: Request) -> LaunchSummary:
         """Save the request, train what it lacks, and measure sizes and speeds."""
+        request = self._start(request)
         specs = request.run_specs()
         try:
             unfinished = self.check(request, specs)
@@ -141,10 +142,13 @@ class Launcher:
         return LaunchSummary(statuses(self._workspace, specs), was_stopped, self.stop.signal)
 
     def estimate(self, request: Request) -> TimeEstimate | None:
-        """Do a dry run: time a few steps and keep nothing. Return None if no run is left to train, or if stopped."""
+        """Do a dry run: time a few steps and keep nothing. Return None if no run is left, or at the time limit."""
+        request = self._start(request)
         with suppress(Stopped):
             if unfinished := self.check(request, request.run_specs()):
                 return _dry_run(self._workspace, request, self.workload(request, unfinished), self._pool, self.stop)
+        if self.stop.signal:
+            raise KeyboardInterrupt
         return None
 
     def check(self, request: Request, specs: Sequence[RunSpec]) -> list[RunStatus]:
@@ -201,6 +205,11 @@ class Launcher:
         # The worker that profiled the models holds memory on one card, and its job might be on another.
         self._pool.keep(0 if len(self._gpus) > 1 else len(workload.jobs))
         return workload
+
+    def _start(self, request: Request) -> Request:
+        request = request if self.amp else request.without_amp()
+        self._observer.on_start(request, self.devices)
+        return request
 
     def _profile(self, request: Request, runs: Sequence[RunStatus], cores: int) -> ResourceEstimate:
         if self._gpus:

@@ -1,33 +1,56 @@
-"""Define the options of a launch, and the observer that receives its progress. None of this is in a run's identity."""
+"""Define the options of a launch, and the observer that receives its progress. None of this is in a run's identity.
+
+Each option is declared once, as a field with a `Flag`, from which the command line makes its own option.
+"""
 
 import logging
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Annotated, NamedTuple, get_type_hints
 
 from rsrepro.errors import UserError
-from rsrepro.studies.request import Request, RunSpec
 from rsrepro.training.job import Resources
+
+if TYPE_CHECKING:
+    from rsrepro.studies.request import Request, RunSpec
 
 SHORTEST_SLURM_SECONDS = 300
 DEFAULT_SLURM_MEMORY = "32G"
 _RESERVED_SBATCH_OPTIONS = ("job_name", "array", "signal", "wrap")  # Jobs are found, run and warned through these.
 
 
+class Flag(NamedTuple):
+    """How an option is given on the command line."""
+
+    name: str
+    metavar: str  # N is a whole number, TIME becomes seconds, and a switch has none.
+    help: str
+    least: int | None = None
+
+
+DEVICE_FLAG = Flag("--device", "D", "cpu or cuda:N. Repeatable. Default: every GPU, else the CPU.")
+
+
 @dataclass(frozen=True)
 class LaunchOptions:
-    """How to use this machine. Where a value is None, it is chosen from measured need."""
+    """How to use this machine. A job is one training process. A count that is None is chosen from measured need."""
 
-    devices: Sequence[str] = ()  # Empty for every GPU, or the CPU if there is none.
-    jobs: int | None = None  # Cohort processes at once, per device.
-    workers: int | None = None  # Loader processes per cohort.
-    threads: int = 1
-    lanes: int | None = None
-    time_limit_seconds: float | None = None
-    checkpoint_seconds: float = Resources.checkpoint_seconds
-    tensorboard: bool = False  # Write each run's curves under tensorboard/ as they arrive.
+    devices: Annotated[Sequence[str], DEVICE_FLAG] = ()
+    jobs: Annotated[int | None, Flag("--jobs", "N", "Training processes per device.", least=1)] = None
+    workers: Annotated[int | None, Flag("--workers", "N", "Loader processes per job.", least=0)] = None
+    threads: Annotated[int, Flag("--threads", "N", "CPU threads per job. Default: 1.", least=1)] = 1
+    lanes: Annotated[int | None, Flag("--lanes", "N", "CUDA streams per job. Fewer take less memory.", least=1)] = None
+    time_limit_seconds: Annotated[
+        float | None, Flag("--time-limit", "TIME", "Checkpoint and stop after this long, as in 50m.")
+    ] = None
+    checkpoint_seconds: Annotated[
+        float, Flag("--checkpoint-every", "TIME", "The most that a crash costs. Default: 2m.")
+    ] = Resources.checkpoint_seconds
+    tensorboard: Annotated[bool, Flag("--tensorboard", "", "Write curves for TensorBoard.")] = False
 
     def __post_init__(self) -> None:
+        _check_least(self)
         object.__setattr__(self, "devices", parse_devices(self.devices))
 
 
@@ -35,15 +58,22 @@ class LaunchOptions:
 class SlurmOptions:
     """The resources that each task of the job array asks for."""
 
-    partition: str
-    gpus: int = 1
-    cpus: int = 8
-    memory: str | None = None  # DEFAULT_SLURM_MEMORY, unless one of the extras sets it.
-    seconds: float = 12 * 3600
-    account: str | None = None
-    extras: Sequence[str] = ()  # Other sbatch options, as KEY=VALUE or a bare KEY.
+    partition: Annotated[str, Flag("--slurm", "PARTITION", "Submit a job array there, and return.")]
+    gpus: Annotated[int | None, Flag("--slurm-gpus", "N", "GPUs per task, or 0. Default: 1.", least=0)] = None
+    cpus: Annotated[int, Flag("--slurm-cpus", "N", "Cores per task. Default: 8.", least=1)] = 8
+    memory: Annotated[str | None, Flag("--slurm-mem", "SIZE", f"Memory per task. Default: {DEFAULT_SLURM_MEMORY}.")] = (
+        None
+    )
+    seconds: Annotated[
+        float, Flag("--slurm-time", "TIME", "A task checkpoints and requeues after this. Default: 12h.")
+    ] = 12 * 3600
+    account: Annotated[str | None, Flag("--slurm-account", "NAME", "The account to charge.")] = None
+    extras: Annotated[
+        Sequence[str], Flag("--slurm-option", "KEY=VALUE", "Any other sbatch option, as in qos=long. Repeatable.")
+    ] = ()
 
     def __post_init__(self) -> None:
+        _check_least(self)
         if self.seconds < SHORTEST_SLURM_SECONDS:
             raise UserError(
                 "--slurm-time must be 5m or more, since a job is told to checkpoint minutes before its end."
@@ -52,6 +82,14 @@ class SlurmOptions:
             raise UserError(f"--slurm-option cannot set {reserved[0]}, which rsrepro needs for itself.")
         if self.memory and self.sets_memory:
             raise UserError("Give the memory once: with --slurm-mem, or with a --slurm-option such as mem-per-cpu.")
+
+    def for_devices(self, devices: Sequence[str]) -> "SlurmOptions":
+        """Settle the number of GPUs. Unless it was given, it is 1, or 0 if the device "cpu" was asked for."""
+        if tuple(devices) == ("cpu",) and not self.gpus:
+            return replace(self, gpus=0)
+        if devices:
+            raise UserError("With --slurm, Slurm chooses the devices. Ask for GPUs with --slurm-gpus, not --device.")
+        return replace(self, gpus=1) if self.gpus is None else self
 
     @property
     def sbatch_options(self) -> dict[str, str | bool]:
@@ -69,7 +107,7 @@ class ActiveCohort:
     """A cohort that is being trained."""
 
     device: str
-    specs: tuple[RunSpec, ...]
+    specs: tuple["RunSpec", ...]
     share_done: float
     map50s: tuple[float | None, ...]  # Each run's at its latest validation, if it has had one.
 
@@ -89,8 +127,8 @@ class JobProgress:
 class Observer:
     """A receiver of progress that logs notes as warnings and ignores the rest. Override what you want to see."""
 
-    def on_start(self, request: Request, devices: Sequence[str]) -> None:
-        """Receive the request as it will be trained on these devices."""
+    def on_start(self, request: "Request", devices: Sequence[str]) -> None:
+        """Receive the request as it will be trained, and the devices or the Slurm partition that will train it."""
 
     def on_progress(self, task: str, done: int, total: int) -> None:
         """Receive the progress of a stage before or after training."""
@@ -98,12 +136,17 @@ class Observer:
     def on_training(self, progress: JobProgress) -> None:
         """Receive the progress of training, a few times a second."""
 
-    def on_run_ended(self, spec: RunSpec) -> None:
+    def on_run_ended(self, spec: "RunSpec") -> None:
         """Receive a run whose result or failure has been stored."""
 
     def on_note(self, text: str) -> None:
         """Pass on something that the user should know."""
         logging.getLogger(__name__).warning("%s", text)
+
+
+def flags_of(options: type) -> dict[str, Flag]:
+    """Return the flag of each field of `LaunchOptions` or `SlurmOptions`, by the field's name."""
+    return {name: hint.__metadata__[0] for name, hint in get_type_hints(options, include_extras=True).items()}
 
 
 def parse_devices(names: Sequence[str]) -> tuple[str, ...]:
@@ -121,3 +164,10 @@ def parse_devices(names: Sequence[str]) -> tuple[str, ...]:
             "so their runs would not belong in one table."
         )
     return tuple(dict.fromkeys(devices))
+
+
+def _check_least(options: LaunchOptions | SlurmOptions) -> None:
+    for name, flag in flags_of(type(options)).items():
+        value = getattr(options, name)
+        if flag.least is not None and value is not None and value < flag.least:
+            raise UserError(f"{flag.name} must be {flag.least} or more.")

@@ -60,6 +60,8 @@ def submit(
     slurm: SlurmOptions,
     observer: Observer | None = None,
     node_observer: MakeObserver | None = None,
+    *,
+    dry_run: bool = False,
 ) -> Submission | None:
     """Submit the runs that are neither final nor queued, and then a job that measures sizes and speeds.
 
@@ -70,11 +72,16 @@ def submit(
         slurm: What each task asks Slurm for.
         observer: Receives the progress of the checks on this machine.
         node_observer: Makes the observer that each task writes its log with.
+        dry_run: Only tell the observer what would be trained.
 
     Returns:
         The submission, or None if nothing had to be submitted.
     """
-    observer = observer or Observer()
+    observer, slurm = observer or Observer(), slurm.for_devices(options.devices)
+    request = request if slurm.gpus else request.without_amp()
+    observer.on_start(request, [f"the Slurm partition {slurm.partition}"])
+    if dry_run:
+        return None
     if not shutil.which("sbatch"):
         raise UserError("--slurm needs Slurm's sbatch, which is not on this machine's PATH.")
     specs = request.run_specs()
@@ -93,8 +100,7 @@ def submit(
     if not cohorts and (jobs or not any(map(_is_unmeasured, statuses(workspace, specs)))):
         return None
 
-    node_options = replace(options, devices=() if slurm.gpus else ("cpu",))
-    job = _NodeJob(workspace, request, node_options, node_observer)
+    job = _NodeJob(workspace, request, replace(options, devices=() if slurm.gpus else ("cpu",)), node_observer)
     name = f"rsrepro-{uuid.uuid4().hex[:8]}"
     executor = _executor(workspace, name, slurm)
     try:

@@ -56,9 +56,8 @@ def check_device(device: torch.device) -> None:
 
 def try_training(device: torch.device, amp: bool) -> Iterator[str]:
     """Try the kernels and the fast path, and time both paths. Yield each finding in words."""
-    models, batch, imgsz = CPU_TRIAL
+    models, batch, imgsz = GPU_TRIAL if device.type == "cuda" else CPU_TRIAL
     if device.type == "cuda":
-        models, batch, imgsz = GPU_TRIAL
         torch.cuda.set_device(device)
         for kernel in KERNELS:
             fault = kernel_fault(kernel, device)

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from rsrepro import api
 from rsrepro.cli.common import parse_duration
 from tests.cli.invoking import rsrepro
 from tests.reports.fabricate import fabricate, make_workspace
@@ -34,7 +35,6 @@ def test_help_and_status_import_nothing_heavy(tmp_path, monkeypatch, word):
         ("--jobs=0", "--jobs"),
         ("--dataset=[red]", "'[red]'"),
         ("--slurm-mem=8G", "need --slurm"),
-        ("--slurm=main --device=0", "--slurm-gpus"),
         ("--slurm=main --slurm-time=1m", "5m or more"),
     ],
 )
@@ -42,6 +42,26 @@ def test_a_mistake_is_one_message_and_leaves_nothing(tmp_path, options, message)
     code, output = rsrepro("ablate", "--paper=ffr", *options.split(), "--workspace", tmp_path / "work")
     assert (code, message in output, "Traceback" in output) == (2, True, False), output
     assert not (tmp_path / "work").exists()
+
+
+def test_slurm_chooses_the_devices_on_the_command_line_and_in_python(tmp_path):
+    workspace = make_workspace(tmp_path, "nwpu").root
+    command = ["ablate", "--paper=ffr", "--slurm=main", "--dry-run", "--workspace", workspace]
+    code, output = rsrepro(*command, "--device=0")
+    assert (code, "--slurm-gpus" in output) == (2, True)
+    assert "amp=True" in rsrepro(*command).output
+    assert "amp=False" in rsrepro(*command, "--device=cpu").output
+
+    observer, started = api.Observer(), []
+    observer.on_start = lambda request, _: started.append(request.recipe.amp)
+    request, options = api.plan("ffr", workspace=workspace), api.LaunchOptions(devices=["cpu"])
+    api.submit(request, api.SlurmOptions("main"), options=options, observer=observer, dry_run=True, workspace=workspace)
+    assert started == [False]
+
+
+def test_python_refuses_the_counts_that_the_command_line_refuses():
+    with pytest.raises(api.UserError, match="--threads must be 1 or more"):
+        api.LaunchOptions(threads=0)
 
 
 def test_a_full_disk_is_explained_and_our_own_fault_is_not_hidden(tmp_path, monkeypatch):
