@@ -21,7 +21,7 @@ from rsrepro.workspace import DEFAULT_WORKSPACE, Workspace
 if TYPE_CHECKING:
     from rsrepro.studies.request import Request
 
-_TYPE_BY_METAVAR = {"": bool, "N": int}  # Any other is text.
+_TYPE_BY_METAVAR = {"": bool, "N": int, "GB": float}  # Any other is text.
 
 _DEMO_QUESTION = """\
 Which of two changes to a tiny detector really helps? Each row is trained with {seeds} seeds.

@@ -30,7 +30,6 @@ from rsrepro.runs.folder import FINAL_STATES, list_runs
 from rsrepro.runs.requests import RunStatus, save_request, statuses
 from rsrepro.splits.store import load_split, verify_content
 from rsrepro.studies.request import Request, RunSpec
-from rsrepro.training.job import Resources
 from rsrepro.workspace import Workspace
 
 # A dry run times at least this much for each busy job.
@@ -200,6 +199,11 @@ class Launcher:
             self._observer.on_note(f"The models could not be sized ({cause}), so --jobs and --lanes are 1 by default.")
             needs = ResourceEstimate()
             options = replace(options, jobs=options.jobs or 1, lanes=options.lanes or 1)
+        if needs.image_bytes > options.resources().cache_bytes:
+            self._observer.on_note(
+                f"The training images exceed the cache's {options.cache_gb:.1f} GB, so the rest are decoded again and "
+                f"again, and the GPU may wait. --cache-gb {math.ceil(needs.image_bytes / 1e8) / 10} would hold them."
+            )
         gpu_bytes = {gpu.device: gpu.free_bytes for gpu in self._gpus}
         workload = plan_workload(request, unfinished, needs, options, gpu_bytes, cores, self._memory_bytes)
         # The worker that profiled the models holds memory on one card, and its job might be on another.
@@ -212,11 +216,11 @@ class Launcher:
         return request
 
     def _profile(self, request: Request, runs: Sequence[RunStatus], cores: int) -> ResourceEstimate:
+        resources = self._options.resources()
         if self._gpus:
             roomiest = max(self._gpus, key=lambda gpu: gpu.free_bytes)
-            resources = Resources(roomiest.device, threads=cores, gpu_bytes=roomiest.free_bytes)
+            resources = replace(resources, device=roomiest.device, threads=cores, gpu_bytes=roomiest.free_bytes)
         else:
-            resources = Resources()
             # The other workers import torch while the first one profiles the models.
             likely_jobs = cpu_jobs(self._options, cores, fitting_in_memory=self._memory_bytes // (4 * PROCESS_BYTES))
             self._pool.prepare(min(len(likely_jobs), len(runs)), _ENGINE)

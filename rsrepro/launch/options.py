@@ -4,6 +4,7 @@ Each option is declared once, as a field with a `Flag`, from which the command l
 """
 
 import logging
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -24,7 +25,7 @@ class Flag(NamedTuple):
     """How an option is given on the command line."""
 
     name: str
-    metavar: str  # N is a whole number, TIME becomes seconds, and a switch has none.
+    metavar: str  # N is a whole number, GB is any number, TIME becomes seconds, and a switch has none.
     help: str
     least: int | None = None
 
@@ -41,6 +42,9 @@ class LaunchOptions:
     workers: Annotated[int | None, Flag("--workers", "N", "Loader processes per job.", least=0)] = None
     threads: Annotated[int, Flag("--threads", "N", "CPU threads per job. Default: 1.", least=1)] = 1
     lanes: Annotated[int | None, Flag("--lanes", "N", "CUDA streams per job. Fewer take less memory.", least=1)] = None
+    cache_gb: Annotated[
+        float, Flag("--cache-gb", "GB", "Disk space for the decoded images of a subset. Default: 3.2.", least=0)
+    ] = Resources.cache_bytes / 1e9
     time_limit_seconds: Annotated[
         float | None, Flag("--time-limit", "TIME", "Checkpoint and stop after this long, as in 50m.")
     ] = None
@@ -52,6 +56,16 @@ class LaunchOptions:
     def __post_init__(self) -> None:
         _check_least(self)
         object.__setattr__(self, "devices", parse_devices(self.devices))
+
+    def resources(self) -> Resources:
+        """Return what these options give a job on the CPU."""
+        return Resources(
+            workers=self.workers or 0,
+            threads=self.threads,
+            cache_bytes=round(self.cache_gb * 1e9),
+            checkpoint_seconds=self.checkpoint_seconds,
+            tensorboard=self.tensorboard,
+        )
 
 
 @dataclass(frozen=True)
@@ -169,5 +183,5 @@ def parse_devices(names: Sequence[str]) -> tuple[str, ...]:
 def _check_least(options: LaunchOptions | SlurmOptions) -> None:
     for name, flag in flags_of(type(options)).items():
         value = getattr(options, name)
-        if flag.least is not None and value is not None and value < flag.least:
-            raise UserError(f"{flag.name} must be {flag.least} or more.")
+        if flag.least is not None and value is not None and not flag.least <= value < math.inf:
+            raise UserError(f"{flag.name} takes a number from {flag.least} up, not {value}.")

@@ -99,9 +99,10 @@ def estimate_resources(
     process_bytes = psutil.Process().memory_info().rss
     if device.type == "cpu":
         return ResourceEstimate(models, process_bytes)
-    loaders = {spec.cohort_id: spec for spec, _ in variants}.values()
-    seconds, sizes = zip(*(trials.profile_loader(workspace, spec, resources.threads) for spec in loaders), strict=True)
-    return ResourceEstimate(models, process_bytes, max(seconds), max(sizes))
+    one_per_cohort = {spec.cohort_id: spec for spec, _ in variants}.values()
+    loaders = [trials.profile_loader(workspace, spec, resources) for spec in one_per_cohort]
+    batch_seconds, batch_bytes, image_bytes = map(max, zip(*loaders, strict=True))
+    return ResourceEstimate(models, process_bytes, batch_seconds, batch_bytes, image_bytes)
 
 
 def train(

@@ -16,6 +16,7 @@ from rsrepro.catalog.names import resolve_model
 from rsrepro.launch.workload import ModelProfile
 from rsrepro.models.build import build_detector
 from rsrepro.models.detector import Detector, Targets, place
+from rsrepro.models.inference import resized_size
 from rsrepro.models.user_code import checked
 from rsrepro.models.weights import load_pretrained
 from rsrepro.splits.info import SplitInfo
@@ -26,6 +27,7 @@ from rsrepro.studies.request import RunSpec
 from rsrepro.training.batches import Batches
 from rsrepro.training.cuda_graphs import CudaStream
 from rsrepro.training.fast_path import TrainingPath, choose_path
+from rsrepro.training.job import Resources
 from rsrepro.training.kernels import KERNELS, kernel_fault
 from rsrepro.training.schedule import Schedule
 from rsrepro.training.trainer import Trainer
@@ -107,15 +109,17 @@ def profile_model(spec: RunSpec, split: SplitInfo, device: torch.device) -> Mode
     )
 
 
-def profile_loader(workspace: Workspace, spec: RunSpec, threads: int) -> tuple[float, int]:
-    """Return the seconds that one loader takes for a real batch, and the batch's bytes."""
+def profile_loader(workspace: Workspace, spec: RunSpec, resources: Resources) -> tuple[float, int, int]:
+    """Return the seconds that one loader takes for a real batch, its bytes, and those of all the training images."""
     split = take_fraction(load_split(workspace, spec.split_id), spec.recipe.fraction)
-    batches = Batches(split, spec.recipe, spec.seed, workspace.cache, threads)
+    batches = Batches(split, spec.recipe, spec.seed, workspace.cache, resources.threads, resources.cache_bytes)
+    sizes_hw = (resized_size((sample.height, sample.width), spec.recipe.imgsz) for sample in split.train)
+    image_bytes = sum(3 * height * width for height, width in sizes_hw)
     index = next(batches.indices())
     batches[index]  # The first time also reads from the disk.
     started = time.perf_counter()
     pixels = batches[index].pixels
-    return time.perf_counter() - started, pixels.nbytes
+    return time.perf_counter() - started, pixels.nbytes, image_bytes
 
 
 def synthetic_batch(

@@ -47,6 +47,7 @@ class ResourceEstimate:
     process_bytes: int = PROCESS_BYTES
     batch_seconds: float = 0.0  # For one loader to make the slowest kind of batch.
     batch_bytes: int = 0
+    image_bytes: int = 0  # The largest set of training images, once decoded and resized.
 
     @property
     def step_bytes(self) -> int:
@@ -147,7 +148,7 @@ def longest_share(runs: Sequence[PendingRun], jobs: int) -> float:
 def cpu_jobs(options: LaunchOptions, cores: int, fitting_in_memory: int) -> list[Resources]:
     """Give each core a job, as far as memory allows. A job has no loader, since the cores have no time to spare."""
     count = options.jobs or max(min(cores // options.threads, fitting_in_memory), 1)
-    return [replace(_from_options(options), workers=options.workers or 0)] * count
+    return [options.resources()] * count
 
 
 def gpu_jobs(
@@ -186,7 +187,7 @@ def gpu_jobs(
         share = max(free_bytes[device] // jobs[device] - CUDA_CONTEXT_BYTES, 1)
         lanes = (share - state_bytes) // max(needs.step_bytes, 1) - 1
         return replace(
-            _from_options(options),
+            options.resources(),
             device=device,
             workers=loaders if options.workers is None else options.workers,
             lanes=options.lanes or max(min(lanes, MAX_LANES), 1),
@@ -201,12 +202,6 @@ def _loaders(needs: ResourceEstimate, cores: int, memory_bytes: int) -> int:
     step_seconds = min((model.step_seconds for model in needs.models.values()), default=math.inf)
     wanted = math.ceil(LOADER_HEADROOM * needs.batch_seconds / step_seconds)
     return max(min(wanted, cores - 1, (memory_bytes - needs.process_bytes) // needs.loader_bytes), 1)
-
-
-def _from_options(options: LaunchOptions) -> Resources:
-    return Resources(
-        threads=options.threads, checkpoint_seconds=options.checkpoint_seconds, tensorboard=options.tensorboard
-    )
 
 
 def _quick_trial_advice(request: Request, days: float) -> str:

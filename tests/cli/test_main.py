@@ -33,6 +33,8 @@ def test_help_and_status_import_nothing_heavy(tmp_path, monkeypatch, word):
         ("--time-limit=-5m", "with its unit"),
         ("--device=gpu", "--device takes"),
         ("--jobs=0", "--jobs"),
+        ("--cache-gb=-1", "from 0 up"),
+        ("--cache-gb=nan", "from 0 up"),
         ("--dataset=[red]", "'[red]'"),
         ("--slurm-mem=8G", "need --slurm"),
         ("--slurm=main --slurm-time=1m", "5m or more"),
@@ -60,7 +62,7 @@ def test_slurm_chooses_the_devices_on_the_command_line_and_in_python(tmp_path):
 
 
 def test_python_refuses_the_counts_that_the_command_line_refuses():
-    with pytest.raises(api.UserError, match="--threads must be 1 or more"):
+    with pytest.raises(api.UserError, match="--threads takes a number from 1 up"):
         api.LaunchOptions(threads=0)
 
 

@@ -14,7 +14,7 @@ from rsrepro.launch.pool import Stop, Stopped, WorkerError, WorkerPool
 from rsrepro.launch.resources import Gpu, working_device
 from rsrepro.launch.scheduler import Scheduler
 from rsrepro.launch.trials import check_device
-from rsrepro.launch.workload import ResourceEstimate
+from rsrepro.launch.workload import ModelProfile, ResourceEstimate
 from rsrepro.runs.requests import statuses
 from rsrepro.training.fast_path import TrainingPath
 from tests.cli.invoking import rsrepro
@@ -30,7 +30,7 @@ NO_KERNEL = WorkerError("Traceback (most recent call last):\n  File x\nAccelerat
 def machine(tmp_path, monkeypatch):
     """Give a launcher and its notes. A card is what trying it returns or raises, and `others` maps tasks to mocks."""
 
-    def make(*cards, listing="", cuda="13.0", devices=(), others=()):
+    def make(*cards, listing="", cuda="13.0", others=(), **options):
         def call(pool, task, *arguments, **_):
             if task in others:
                 return others[task](*arguments)
@@ -48,7 +48,7 @@ def machine(tmp_path, monkeypatch):
         monkeypatch.setattr(WorkerPool, "call", call)
         observer, notes = Observer(), []
         observer.on_note = notes.append
-        return Launcher(make_workspace(tmp_path / "work", "nwpu"), LaunchOptions(devices), observer), notes
+        return Launcher(make_workspace(tmp_path / "work", "nwpu"), LaunchOptions(**options), observer), notes
 
     return make
 
@@ -127,6 +127,20 @@ def test_models_that_cannot_be_sized_get_one_job_and_one_lane(machine, tmp_path,
     jobs = launcher.workload(request, statuses(workspace, request.run_specs())).jobs
     assert [job.lanes for job in jobs] == [1]
     assert "could not be sized (It was killed)" in notes[0]
+
+
+def test_a_gpu_job_says_how_large_a_cache_would_hold_the_training_images(machine, tmp_path):
+    def estimate(workspace, variants, resources):
+        profiled.append(resources.cache_bytes)
+        return ResourceEstimate({spec.variant_id: ModelProfile(1, 1, 1) for spec, _ in variants}, image_bytes=31.41e9)
+
+    for cache_gb, note_count in [(10, 1), (31.5, 0)]:
+        launcher, notes = machine(T4, others={tasks.estimate_resources: estimate}, cache_gb=cache_gb)
+        workspace, profiled = make_workspace(tmp_path / "work"), []
+        request = ask(workspace, "ffr", ablation=True)
+        jobs = launcher.workload(request, statuses(workspace, request.run_specs())).jobs
+        assert {job.cache_bytes for job in jobs} == set(profiled) == {cache_gb * 10**9}
+        assert ["--cache-gb 31.5 would hold" in note for note in notes] == [True] * note_count
 
 
 def test_speeds_are_measured_on_a_card_that_still_works(machine, tmp_path, monkeypatch):
