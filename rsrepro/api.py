@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from rsrepro.errors import UserError
 from rsrepro.launch.options import LaunchOptions, Observer, SlurmOptions
-from rsrepro.studies.starter import new_study
 from rsrepro.utils import SPLIT_RATIO, SPLIT_SEED, OnProgress, silent
 from rsrepro.workspace import Workspace, default_workspace
 
@@ -38,6 +37,7 @@ if TYPE_CHECKING:
     from rsrepro.splits.split import Split
     from rsrepro.studies.recipe import Value
     from rsrepro.studies.request import Request, RunSpec
+    from rsrepro.studies.write import Starter
 
 __all__ = [
     "LaunchOptions",
@@ -129,6 +129,13 @@ def split(
     )
 
 
+def new_study(path: AnyPath) -> Starter:
+    """Write a starter study file, and a block for it beside it. Nothing is overwritten."""
+    from rsrepro.studies.write import new_study
+
+    return new_study(path)
+
+
 def plan(
     paper: AnyPath,
     *,
@@ -157,8 +164,16 @@ def plan(
     """
     from rsrepro.studies.plan import plan
 
-    choices = {"tables": tables, "seeds": seeds, "datasets": datasets, "models": models, "settings": settings}
-    return plan(_open(workspace), str(paper), ablation=ablation, **choices)  # type: ignore[arg-type]
+    return plan(
+        _open(workspace),
+        str(paper),
+        ablation=ablation,
+        tables=tables,
+        seeds=seeds,
+        datasets=datasets,
+        models=models,
+        settings=settings,
+    )
 
 
 def plan_comparison(
@@ -181,7 +196,7 @@ def plan_comparison(
         weights: A local Ultralytics .pt file, or a run's id, for every row to start from.
         workspace: As for `plan`. The study's file is written there.
     """
-    from rsrepro.studies.comparison import write_comparison
+    from rsrepro.studies.write import write_comparison
 
     names, datasets = [str(name) for name in (baseline, *_listed(models))], _listed(datasets)
     study = write_comparison(_open(workspace), names, datasets, [Path(file) for file in _listed(code)], weights)
@@ -429,7 +444,7 @@ def predict(
     images = find_images([Path(source) for source in _listed(sources)])
     detector = _load(opened, spec, protocol).to(_device(device))
     predictor = Predictor.of_run(opened, spec, detector, confidence, tile_px)
-    numbered = (opened.root / "predictions" / f"{spec.id}-{number}" for number in count(1))
+    numbered = (opened.predictions / f"{spec.id}-{number}" for number in count(1))
     folder = next(path for path in numbered if not path.exists()) if output is None else Path(output).expanduser()
     return predict_files(predictor, images, folder, describe_run(opened, spec), on_progress)
 
@@ -477,33 +492,41 @@ def evaluate(
 
 @dataclass(frozen=True)
 class OnnxExport:
+    """What `export_onnx` wrote."""
+
     path: Path
     run: RunSpec
     box_error_px: float  # The largest differences between onnxruntime and PyTorch.
     score_error: float
+    description: str  # The run in words.
 
 
 def export_onnx(
     run: str,
-    output: AnyPath,
+    output: AnyPath | None = None,
     *,
     dataset: str | None = None,
     seed: int | None = None,
     protocol: ScoringProtocol = "paper",
     workspace: AnyPath | None = None,
 ) -> OnnxExport:
-    """Write a finished run's network at its own image size, once onnxruntime agrees with PyTorch on it."""
+    """Write a finished run's network at its own image size, once onnxruntime agrees with PyTorch on it.
+
+    `output` is a file or an existing folder, and by default the workspace's exports/. The rest is as for `predict`.
+    """
     from rsrepro.evaluation.formats import Outputs
     from rsrepro.evaluation.onnx_export import write_onnx
     from rsrepro.runs.find import describe_run, find_run
     from rsrepro.splits.info import split_info
 
-    opened, path = _open(workspace), Path(output).expanduser()
+    opened, path = _open(workspace), _path(output)
     spec = find_run(opened, run, dataset=dataset, seed=seed)
-    metadata = {"run": describe_run(opened, spec), "classes": split_info(opened, spec.split_id).classes}
-    return OnnxExport(
-        path, spec, *write_onnx(_load(opened, spec, protocol), spec.recipe.imgsz, path, metadata, Outputs(opened))
-    )
+    if path is None or path.is_dir():
+        path = (path or opened.exports) / f"{spec.model.name}-{spec.id}-{protocol}.onnx"
+    description = describe_run(opened, spec)
+    metadata = {"run": description, "classes": split_info(opened, spec.split_id).classes}
+    errors = write_onnx(_load(opened, spec, protocol), spec.recipe.imgsz, path, metadata, Outputs(opened))
+    return OnnxExport(path, spec, *errors, description)
 
 
 def _load(workspace: Workspace, spec: RunSpec, protocol: ScoringProtocol) -> Detector:

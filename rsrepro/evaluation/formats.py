@@ -15,10 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, TypeAdapter, ValidationError
 
+from rsrepro.datasets.geometry import ORIENTED
 from rsrepro.errors import UserError
 from rsrepro.files import file_sha256, write_atomically
 from rsrepro.metrics.detections import Detections
-from rsrepro.metrics.geometry import ORIENTED
 from rsrepro.metrics.scores import ScoredSubset
 from rsrepro.splits.split import Split
 from rsrepro.workspace import Workspace

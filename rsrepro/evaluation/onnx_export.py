@@ -13,9 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from rsrepro.datasets.geometry import geometry_of
 from rsrepro.errors import UserError
 from rsrepro.evaluation.formats import Outputs
-from rsrepro.metrics.geometry import geometry_of
 from rsrepro.models.detector import DenseDetector, Detector
 from rsrepro.models.fuse import fused
 

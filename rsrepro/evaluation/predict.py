@@ -16,17 +16,18 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from rsrepro.datasets.files import IMAGE_SUFFIXES, Tree
+from rsrepro.datasets.geometry import HORIZONTAL, geometry_of
 from rsrepro.datasets.images import BadImage, inspect_images, pixels_for_prediction, read_image
-from rsrepro.datasets.pixels import Pixels
+from rsrepro.datasets.record import Pixels
 from rsrepro.errors import UserError
 from rsrepro.evaluation.formats import Outputs, coco_annotations, task1_files, task1_names
 from rsrepro.metrics.detections import Boxes, Detections
-from rsrepro.metrics.geometry import HORIZONTAL, geometry_of
 from rsrepro.metrics.matching import find_pairs, nms
 from rsrepro.metrics.scoring import MERGE_IOU
 from rsrepro.models.detector import Detector
 from rsrepro.models.inference import detect_images
 from rsrepro.models.nms import MIN_CONFIDENCE
+from rsrepro.splits.export import coco_document
 from rsrepro.splits.info import split_info
 from rsrepro.splits.store import load_split
 from rsrepro.studies.request import RunSpec
@@ -180,7 +181,9 @@ def predict_files(
         raise UserError("\n".join(["No image could be read.", *problems]))
 
     detections = Detections.from_rows(confident)
-    outputs.write(output / COCO_FILE, _coco_file(detections, sizes_wh, classes, run))
+    annotations = coco_annotations(detections, list(sizes_wh.values()))
+    document = coco_document(f"Detections of run {run}", classes, sizes_wh, annotations)
+    outputs.write(output / COCO_FILE, json.dumps(document).encode())
     if dota:
         merged = nms(Detections.from_rows(everything), MERGE_IOU)
         for path, content in zip(dota, task1_files(merged, list(sizes_wh), len(classes)), strict=True):
@@ -298,19 +301,6 @@ def _same_objects(first: NDArray, second: NDArray, windows: NDArray) -> NDArray:
 def _clearances(boxes_xyxy: NDArray, edges: NDArray) -> NDArray:
     """Return each box's distance to the nearest edge of each window. It is negative where the box sticks out."""
     return ((boxes_xyxy[:, None] - edges) * (1, 1, -1, -1)).min(2)
-
-
-def _coco_file(detections: Detections, sizes_wh: dict[str, tuple[int, int]], classes: Sequence[str], run: str) -> bytes:
-    document = {
-        "info": {"description": f"Detections of run {run}"},
-        "images": [
-            {"id": number, "file_name": name, "width": width, "height": height}
-            for number, (name, (width, height)) in enumerate(sizes_wh.items(), 1)
-        ],
-        "annotations": coco_annotations(detections, list(sizes_wh.values())),
-        "categories": [{"id": number, "name": name} for number, name in enumerate(classes, 1)],
-    }
-    return json.dumps(document).encode()
 
 
 def _jpeg(image: NDArray) -> bytes:

@@ -9,7 +9,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from rsrepro.catalog.names import describe
 from rsrepro.errors import UserError, summarise_error
 from rsrepro.files import require_locks, try_lock
 from rsrepro.launch import tasks
@@ -156,7 +155,7 @@ class Launcher:
         unfinished = [run for run in statuses(self._workspace, specs) if run.state not in FINAL_STATES]
         for split_id in dict.fromkeys(run.spec.split_id for run in unfinished):
             verify_content(self._workspace, load_split(self._workspace, split_id), self._on_progress)
-        if own := [run for run in unfinished if describe(run.spec.model).needs_trial]:
+        if own := [run for run in unfinished if run.spec.model.needs_trial]:
             self._call(tasks.smoke_test_models, self._workspace, _variants(request, own))
         return unfinished
 

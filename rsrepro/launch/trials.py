@@ -17,7 +17,7 @@ from rsrepro.launch.workload import ModelProfile
 from rsrepro.models.build import build_detector
 from rsrepro.models.detector import Detector, Targets, place
 from rsrepro.models.inference import resized_size
-from rsrepro.models.user_code import checked
+from rsrepro.models.isolation import checked
 from rsrepro.models.weights import load_pretrained
 from rsrepro.splits.info import SplitInfo
 from rsrepro.splits.split import take_fraction

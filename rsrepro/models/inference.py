@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rsrepro.metrics.geometry import geometry_of
+from rsrepro.datasets.geometry import geometry_of
 from rsrepro.models.detector import Detector, SizeHW, place
 from rsrepro.models.fuse import fused
 from rsrepro.utils import GREY

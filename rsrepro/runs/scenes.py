@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rsrepro.datasets.geometry import boxes_of
 from rsrepro.datasets.record import Sample
 from rsrepro.files import replacing
 from rsrepro.metrics.detections import UNREADABLE_ARRAYS, Labels
-from rsrepro.metrics.geometry import boxes_of
 from rsrepro.metrics.scores import ScoringProtocol
 from rsrepro.records import Record
 from rsrepro.runs.checksummed_json import read_checksummed, write_checksummed

@@ -11,11 +11,11 @@ import torch
 from PIL import Image
 from pycocotools.coco import COCO
 
-from rsrepro.datasets.pixels import Pixels
+from rsrepro.datasets.geometry import ORIENTED
+from rsrepro.datasets.record import Pixels
 from rsrepro.errors import UserError
 from rsrepro.evaluation.formats import Outputs
 from rsrepro.evaluation.predict import Predictor, find_images, join_tiles, predict_files, tile_windows
-from rsrepro.metrics.geometry import ORIENTED
 from rsrepro.models.detector import Detector
 from rsrepro.workspace import Workspace
 

@@ -21,7 +21,7 @@ from rsrepro.splits.make import make_split
 from rsrepro.splits.store import load_split
 from rsrepro.studies.plan import plan
 from rsrepro.studies.recipe import Recipe
-from rsrepro.studies.starter import new_study
+from rsrepro.studies.write import new_study
 from rsrepro.training.cohort import train_cohort
 from rsrepro.training.job import Resources
 from rsrepro.workspace import Workspace

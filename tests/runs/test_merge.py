@@ -17,7 +17,7 @@ from rsrepro.runs.integrity import checkpoint_steps
 from rsrepro.runs.merge import export_results
 from rsrepro.runs.requests import SavedRequest, read_request, request_files
 from rsrepro.splits.store import has_labels
-from rsrepro.studies.starter import new_study
+from rsrepro.studies.write import new_study
 from rsrepro.workspace import Workspace
 from tests.cli.invoking import rsrepro
 from tests.reports.fabricate import ask, finish
