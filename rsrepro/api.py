@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from rsrepro.evaluation.evaluate import Evaluation
     from rsrepro.evaluation.predict import Predictions
     from rsrepro.launch.launcher import LaunchSummary, TimeEstimate
-    from rsrepro.launch.resources import Diagnosis
+    from rsrepro.launch.resources import Diagnosis, Gpu
     from rsrepro.launch.slurm import MakeObserver, QueuedJob, Submission
     from rsrepro.metrics.detections import Detections
     from rsrepro.metrics.scores import ScoredSubset, ScoringProtocol
@@ -437,12 +437,14 @@ def predict(
         The paths that were written, and the files that could not be read.
     """
     from rsrepro.evaluation.predict import Predictor, find_images, predict_files
+    from rsrepro.launch.resources import working_gpu
+    from rsrepro.models.detector import place
     from rsrepro.runs.find import describe_run, find_run
 
     opened = _open(workspace)
     spec = find_run(opened, run, dataset=dataset, seed=seed)
     images = find_images([Path(source) for source in _listed(sources)])
-    detector = _load(opened, spec, protocol).to(_device(device))
+    detector = place(_load(opened, spec, protocol), _device(working_gpu(device)))
     predictor = Predictor.of_run(opened, spec, detector, confidence, tile_px)
     numbered = (opened.predictions / f"{spec.id}-{number}" for number in count(1))
     folder = next(path for path in numbered if not path.exists()) if output is None else Path(output).expanduser()
@@ -480,12 +482,13 @@ def evaluate(
     spec = find_run(opened, target, seed=seed, preferred_split_id=info.id)
 
     def detect(split: Split) -> Detections:
+        from rsrepro.launch.resources import working_gpu
+        from rsrepro.studies.recipe import changed
         from rsrepro.training.validation import detect_samples
 
-        detector, samples = _load(opened, spec, protocol), split.subsets[subset]
-        return detect_samples(
-            detector, split.root, samples, spec.recipe, split.info.pixels, _device(device), on_progress
-        )
+        detector, samples, gpu = _load(opened, spec, protocol), split.subsets[subset], working_gpu(device)
+        recipe = spec.recipe if gpu and gpu.has_half_precision else changed(spec.recipe, {"amp": False})
+        return detect_samples(detector, split.root, samples, recipe, split.info.pixels, _device(gpu), on_progress)
 
     return evaluate_run(opened, spec, info, subset, protocol, detect, on_progress)
 
@@ -538,12 +541,10 @@ def _load(workspace: Workspace, spec: RunSpec, protocol: ScoringProtocol) -> Det
     return load_trained(workspace, spec, protocol)
 
 
-def _device(name: str | None) -> torch.device:
+def _device(gpu: Gpu | None) -> torch.device:
     import torch
 
-    from rsrepro.launch.resources import working_device
-
-    return torch.device(working_device(name))
+    return torch.device(gpu.device if gpu else "cpu")
 
 
 def _path(given: AnyPath | None) -> Path | None:

@@ -19,6 +19,7 @@ from rsrepro.datasets.record import Sample
 from rsrepro.errors import UserError
 from rsrepro.files import file_sha256, write_atomically
 from rsrepro.metrics.scores import PROTOCOLS, ScoringProtocol
+from rsrepro.models.detector import place
 from rsrepro.models.inference import TIMED_IMAGES, deployed, precision, prepare_images, resized_size, time_in_turns
 from rsrepro.models.size import Size, measure_size
 from rsrepro.models.yolo import YoloDetector
@@ -150,7 +151,7 @@ class _Measurer:
             self._folder(spec).save_cost(Cost.model_validate(size._asdict() | speed._asdict() | self._setup))
 
     def _store_heatmaps(self, spec: RunSpec, protocol: ScoringProtocol) -> None:
-        detector = load_trained(self._workspace, spec, protocol).to(self._device)
+        detector = place(load_trained(self._workspace, spec, protocol), self._device)
         if isinstance(detector, YoloDetector):
             images = self._images_of(spec).of_scenes
             maps = {index: heatmap(detector, image, spec.recipe.imgsz) for index, image in images.items()}

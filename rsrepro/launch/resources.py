@@ -136,18 +136,18 @@ def survey_gpus(pool: WorkerPool, asked: Sequence[str] = ()) -> Survey:
     return Survey(build, usable, problems)
 
 
-def working_device(name: str | None = None) -> str:
-    """Choose the device for inference: the one named, or else the first GPU that works, or else the CPU."""
+def working_gpu(name: str | None = None) -> Gpu | None:
+    """Choose the GPU for inference: the one named, or else the first that works. None means the CPU."""
     import torch
 
     asked = parse_devices([name] if name else [])
     if "cpu" in asked or not (asked or torch.cuda.is_available()):
-        return "cpu"
+        return None
     with WorkerPool() as pool:
         _, usable, problems = survey_gpus(pool, asked)
     for problem in problems:
         logging.getLogger(__name__).warning("%s", problem)
-    return usable[0].device if usable else "cpu"
+    return usable[0] if usable else None
 
 
 def examine(workspace: Workspace, devices: Sequence[str] = ()) -> Iterator[Diagnosis]:

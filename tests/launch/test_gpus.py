@@ -6,19 +6,22 @@ import sys
 import pytest
 import torch
 
+from rsrepro import api
 from rsrepro.errors import UserError, explain
 from rsrepro.launch import resources, tasks, trials
 from rsrepro.launch.launcher import Launcher
 from rsrepro.launch.options import LaunchOptions, Observer
 from rsrepro.launch.pool import Stop, Stopped, WorkerError, WorkerPool
-from rsrepro.launch.resources import Gpu, working_device
+from rsrepro.launch.resources import Gpu, working_gpu
 from rsrepro.launch.scheduler import Scheduler
 from rsrepro.launch.trials import check_device
 from rsrepro.launch.workload import ModelProfile, ResourceEstimate
 from rsrepro.runs.requests import statuses
 from rsrepro.training.fast_path import TrainingPath
+from rsrepro.workspace import Workspace
 from tests.cli.invoking import rsrepro
 from tests.reports.fabricate import ask, make_workspace
+from tests.runs.finished import finished_run, imperfect, small_split
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the mock nvidia-smi is a shell script")
 
@@ -65,10 +68,10 @@ def test_a_bad_card_is_dropped_with_one_message(machine, bad, cause):
 def test_inference_takes_the_first_card_that_works(machine, monkeypatch):
     machine(NO_KERNEL, T4)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    assert (working_device(), working_device("cpu")) == ("cuda:1", "cpu")
+    assert (working_gpu().device, working_gpu("cpu")) == ("cuda:1", None)
     for name, message in [("0", "no kernel image"), ("2", "no cuda:2")]:
         with pytest.raises(UserError, match=message):
-            working_device(name)
+            working_gpu(name)
 
 
 @pytest.mark.parametrize(
@@ -110,6 +113,22 @@ def test_half_precision_is_off_on_the_cards_where_ultralytics_turns_it_off(machi
     submitted = ask(workspace, "ffr", ablation=True)  # As a Slurm node gets it, planned without seeing the card.
     with pytest.raises(UserError, match=r"GTX 1660 SUPER cannot train. Add --set amp=false"):
         launcher.train(submitted, statuses(workspace, submitted.run_specs()))
+
+
+@pytest.mark.parametrize(("card", "amp"), [("Tesla T4", True), ("NVIDIA GeForce GTX 1660", False)])
+def test_a_run_is_scored_in_half_precision_only_where_the_card_has_it(tmp_path, monkeypatch, card, amp):
+    def detect_samples(detector, root, samples, recipe, *_):
+        used.append(recipe.amp)
+        return imperfect(samples)
+
+    workspace, used = Workspace.open(tmp_path / "work", create=True), []
+    _, spec = finished_run(workspace, small_split(workspace, "own"), amp=True)
+    small_split(workspace, "other", seed=1)
+    monkeypatch.setattr(resources, "working_gpu", lambda _: Gpu("cuda:0", card, 10**10))
+    monkeypatch.setattr("rsrepro.training.checkpoint.load_trained", lambda *_: None)
+    monkeypatch.setattr("rsrepro.training.validation.detect_samples", detect_samples)
+    api.evaluate(spec.id, "other", workspace=workspace.root)
+    assert used == [amp]
 
 
 def raising(error):

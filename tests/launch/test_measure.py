@@ -8,9 +8,11 @@ import torch
 import yaml
 from torch import nn
 
+from rsrepro import api
 from rsrepro.datasets.synthetic import write_scenes
 from rsrepro.errors import UserError
 from rsrepro.launch.measure import _Measurer, heatmap, measure
+from rsrepro.launch.resources import Gpu
 from rsrepro.metrics.detections import Detections, Labels
 from rsrepro.models.yolo import DetectV8, YoloDetector
 from rsrepro.runs.folder import RunFolder
@@ -22,6 +24,7 @@ from rsrepro.splits.store import load_split
 from rsrepro.studies.plan import plan
 from rsrepro.studies.recipe import Recipe
 from rsrepro.studies.write import new_study
+from rsrepro.training.checkpoint import load_trained
 from rsrepro.training.cohort import train_cohort
 from rsrepro.training.job import Resources
 from rsrepro.workspace import Workspace
@@ -150,6 +153,35 @@ def test_a_damaged_heat_map_is_not_used_and_is_made_again(copy):
     assert load_heatmaps(first, "strict", scenes) is None
     assert jobs_done(workspace, request) == 1
     assert load_heatmaps(first, "strict", scenes)
+
+
+def test_a_tensor_in_a_users_plain_attribute_follows_the_network_to_its_device(copy, monkeypatch):
+    class Gate(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = torch.ones(1)
+
+    def load_with_gate(*arguments):
+        detector = load_trained(*arguments)
+        detector.gate = Gate()
+        return detector
+
+    def note_device(detector, *_):
+        devices.append(detector.gate.table.device.type)
+        return np.zeros((1, 1))
+
+    workspace, request, (first, _) = copy
+    devices = []
+    for module in ("training.checkpoint", "launch.measure"):
+        monkeypatch.setattr(f"rsrepro.{module}.load_trained", load_with_gate)
+    monkeypatch.setattr("rsrepro.launch.measure.heatmap", note_device)
+    (first.path / "last-heatmaps.npz").unlink()
+    measure(workspace, request, "meta")  # It stands in for a GPU.
+    assert set(devices) == {"meta"}
+
+    monkeypatch.setattr("rsrepro.launch.resources.working_gpu", lambda _: Gpu("meta", "", 0))
+    monkeypatch.setattr("rsrepro.evaluation.predict.predict_files", lambda predictor, *_: predictor.detector)
+    assert api.predict(first.id, workspace.root / "images", workspace=workspace.root).gate.table.is_meta
 
 
 def test_real_runs_merge_whole_and_damaged_scenes_are_mended(copy, measured):
