@@ -194,9 +194,10 @@ class Launcher:
         try:
             needs = self._profile(request, unfinished, cores)
         except WorkerError as error:  # Training meets the same fault, and there it costs only the runs that have it.
-            cause = summarise_error(str(error)).rstrip(".")
-            self._observer.on_note(f"The models could not be sized ({cause}), so --jobs and --lanes are 1 by default.")
-            needs = ResourceEstimate()
+            needs = ResourceEstimate(fault=summarise_error(str(error)))
+        if needs.fault:  # The likeliest cause is a model that fills the device by itself.
+            cause = needs.fault.rstrip(".")
+            self._observer.on_note(f"A model could not be sized ({cause}), so --jobs and --lanes are 1 by default.")
             options = replace(options, jobs=options.jobs or 1, lanes=options.lanes or 1)
         if needs.image_bytes > options.resources().cache_bytes:
             self._observer.on_note(

@@ -5,7 +5,7 @@ import time
 import traceback
 import warnings
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from importlib.metadata import version
 from typing import NamedTuple
 
@@ -88,21 +88,24 @@ def estimate_resources(
     import torch
 
     from rsrepro.launch import trials
+    from rsrepro.training.fast_path import is_out_of_memory
 
-    device, models = torch.device(resources.device), {}
+    device, models, fault = torch.device(resources.device), {}, ""
     _enter_device(resources)
     for done, (spec, split) in enumerate(variants, 1):
-        with suppress(Exception):
+        try:
             models[spec.variant_id] = trials.profile_model(spec, split, device)
+        except Exception as error:
+            fault = f"{spec.model.name}: " + ("out of memory" if is_out_of_memory(error) else type(error).__name__)
         channel.report("Sizing the job", done, len(variants))
     _free_memory()
     process_bytes = psutil.Process().memory_info().rss
     if device.type == "cpu":
-        return ResourceEstimate(models, process_bytes)
+        return ResourceEstimate(models, process_bytes, fault=fault)
     one_per_cohort = {spec.cohort_id: spec for spec, _ in variants}.values()
     loaders = [trials.profile_loader(workspace, spec, resources) for spec in one_per_cohort]
     batch_seconds, batch_bytes, image_bytes = map(max, zip(*loaders, strict=True))
-    return ResourceEstimate(models, process_bytes, batch_seconds, batch_bytes, image_bytes)
+    return ResourceEstimate(models, process_bytes, batch_seconds, batch_bytes, image_bytes, fault)
 
 
 def train(

@@ -48,6 +48,7 @@ class ResourceEstimate:
     batch_seconds: float = 0.0  # For one loader to make the slowest kind of batch.
     batch_bytes: int = 0
     image_bytes: int = 0  # The largest set of training images, once decoded and resized.
+    fault: str = ""  # Why a model is missing.
 
     @property
     def step_bytes(self) -> int:

@@ -2,6 +2,7 @@
 
 import signal
 import sys
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from rsrepro.launch.trials import check_device
 from rsrepro.launch.workload import ModelProfile, ResourceEstimate
 from rsrepro.runs.requests import statuses
 from rsrepro.training.fast_path import TrainingPath
+from rsrepro.training.job import Resources
 from rsrepro.workspace import Workspace
 from tests.cli.invoking import rsrepro
 from tests.reports.fabricate import ask, make_workspace
@@ -138,14 +140,22 @@ def raising(error):
     return task
 
 
-def test_models_that_cannot_be_sized_get_one_job_and_one_lane(machine, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("estimate", "cause"),
+    [
+        (raising(WorkerError("It was killed.")), "It was killed"),
+        (lambda workspace, variants, _: tasks.estimate_resources(Mock(), workspace, variants, Resources()), "memory"),
+    ],
+)
+def test_models_that_cannot_be_sized_get_one_job_and_one_lane(machine, tmp_path, monkeypatch, estimate, cause):
     monkeypatch.setattr("rsrepro.launch.launcher.usable_cores", lambda: 32)
-    launcher, notes = machine(T4, others={tasks.estimate_resources: raising(WorkerError("It was killed."))})
+    monkeypatch.setattr(trials, "profile_model", raising(torch.OutOfMemoryError()))
+    launcher, notes = machine(T4, others={tasks.estimate_resources: estimate})
     workspace = make_workspace(tmp_path / "work")
     request = ask(workspace, "ffr", ablation=True)
     jobs = launcher.workload(request, statuses(workspace, request.run_specs())).jobs
     assert [job.lanes for job in jobs] == [1]
-    assert "could not be sized (It was killed)" in notes[0]
+    assert "could not be sized" in notes[0] and cause in notes[0]
 
 
 def test_a_gpu_job_says_how_large_a_cache_would_hold_the_training_images(machine, tmp_path):
