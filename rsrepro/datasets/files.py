@@ -1,11 +1,11 @@
-"""List a dataset's files, compare their names, and process them in threads."""
+"""List a dataset's files, compare their names, read them, and log what is wrong with them."""
 
+import hashlib
 import os
 import re
 import sys
-import threading
 import unicodedata
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -14,11 +14,17 @@ from pathlib import Path
 from typing import TypeVar
 
 from rsrepro.errors import UserError
-from rsrepro.utils import OnProgress
+from rsrepro.utils import OnProgress, counted
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp")
+MAX_LABEL_BYTES = 64 * 2**20  # The labels of one image, or a list of images.
+MAX_COCO_BYTES = 2 * 2**30  # The labels of many images.
+MAX_YAML_BYTES = 2**20
+NOT_UTF8 = "is not UTF-8 text; open it in an editor and save it as UTF-8"
 
 _SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
+_COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?])")  # A spreadsheet's #DIV/0! is a bad value.
+_PROBLEMS_SHOWN = 200
 _MAX_THREADS = 8  # More would only wait for the disk.
 
 Item = TypeVar("Item")
@@ -42,7 +48,98 @@ class Tree:
         return {folder: names for folder, names in found.items() if names}
 
     def files(self, suffixes: Collection[str]) -> list[Path]:
+        """Return the paths that end in one of the suffixes."""
         return [folder / name for folder, names in self.by_folder(suffixes).items() for name in names]
+
+
+class BadLabel(Exception):
+    """A label file, or an object in it, that cannot be understood. `ReadLog.catching` records it as a problem."""
+
+    def __init__(self, cause: str, line: int | None = None) -> None:
+        super().__init__(cause)
+        self.line = line
+
+
+class ReadLog:
+    """The problems and notes of one reading, and the hash of each label file that it read."""
+
+    def __init__(self, source: Path) -> None:
+        self.source = source
+        self.problems: list[str] = []
+        self.notes: dict[str, list[str]] = defaultdict(list)
+        self.sha256: dict[Path, str] = {}
+
+    def name(self, file: Path, place: str = "") -> str:
+        """Write a file and a place in it, such as a line, as messages show them."""
+        shown = file.relative_to(self.source) if file.is_relative_to(self.source) else file
+        return shown.as_posix() + (f", {place}" if place else "")
+
+    def problem(self, file: Path, cause: str, place: str = "") -> None:
+        """Record a fault that stops the split."""
+        self.problems.append(f"{self.name(file, place)}: {cause}")
+
+    def note(self, what: str, file: Path, place: str = "") -> None:
+        """Record something that was mended or left out. Notes with the same `what` are counted together."""
+        self.notes[what].append(self.name(file, place))
+
+    @contextmanager
+    def catching(self, file: Path, place: str = "") -> Iterator[None]:
+        """Record a `BadLabel` as a problem and go on after the block, so that one run reports every problem."""
+        try:
+            yield
+        except BadLabel as error:
+            self.problem(file, str(error), f"line {error.line}" if error.line else place)
+
+    def read_bytes(self, file: Path, max_bytes: int = MAX_LABEL_BYTES) -> bytes:
+        """Return the bytes of a label file and keep their hash, or raise a `BadLabel`."""
+        try:
+            if (size := file.stat().st_size) > max_bytes:
+                raise BadLabel(f"holds {size:,} bytes, and the limit for such a file is {max_bytes:,}")
+            content = file.read_bytes()
+        except OSError as error:
+            raise BadLabel(f"cannot be read ({error.strerror})") from error
+        self.sha256[file] = hashlib.sha256(content).hexdigest()
+        return content
+
+    def read_text(self, file: Path, max_bytes: int = MAX_LABEL_BYTES, errors: str = "replace") -> str:
+        """Return a label file's text, or raise a `BadLabel`.
+
+        Labelling tools write folder names in local encodings. We never use those, and class names are checked later,
+        so bytes that are not UTF-8 pass by default.
+        """
+        try:
+            text = self.read_bytes(file, max_bytes).decode("utf-8-sig", errors)
+        except UnicodeDecodeError as error:
+            raise BadLabel(NOT_UTF8, line=error.object.count(b"\n", 0, error.start) + 1) from error
+        if "\0" in text:
+            raise BadLabel(f"is damaged, or {NOT_UTF8}")
+        return text
+
+    def read_list(self, file: Path) -> str:
+        """Return the text of a list of images. If it cannot be read, record the problem and return no text."""
+        with self.catching(file):
+            return self.read_text(file, errors="strict")
+        return ""
+
+    def raise_problems(self) -> None:
+        """Raise one UserError that lists the problems, if there are any."""
+        if not self.problems:
+            return
+        problems = list(dict.fromkeys(self.problems))
+        count = counted(len(problems), "problem")
+        raise UserError(f"Found {count} in {self.source}:{indented(problems, _PROBLEMS_SHOWN)}")
+
+
+def indented(lines: list[str], most: int) -> str:
+    """Write lines as an indented list for a message, and count those beyond the first `most`."""
+    rest = [f"... and {len(lines) - most:,} more"] if len(lines) > most else []
+    return "".join(f"\n  {line}" for line in lines[:most] + rest)
+
+
+def rows_of(text: str) -> list[tuple[int, str]]:
+    """Return the lines that are neither blank nor comments, with their numbers."""
+    rows = ((line, row.strip().strip("\ufeff\x1a")) for line, row in enumerate(text.splitlines(), 1))
+    return [(line, row) for line, row in rows if row and not _COMMENT.match(row)]
 
 
 def walk(top: Path) -> Iterator[tuple[Path, list[str]]]:
@@ -81,6 +178,11 @@ def name_key(name: str) -> str:
     return re.sub(r"[\s_\-\u200b\ufeff]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
+def stem_of(name: str) -> str:
+    """Return a file name without its suffix, in one Unicode form."""
+    return unicodedata.normalize("NFC", name.rpartition(".")[0] or name)  # macOS stores accents as separate marks.
+
+
 def words(text: str) -> list[str]:
     """Split text into runs of letters and runs of digits, in lower case."""
     return re.findall(r"[^\W\d_]+|\d+", text.casefold())
@@ -112,31 +214,6 @@ def _is_encodable(name: str) -> bool:
     except UnicodeEncodeError:
         return False
     return True
-
-
-class PixelBudget:
-    """A limit on the pixels that all threads hold at once. An image larger than the limit is held alone."""
-
-    def __init__(self, pixels: int) -> None:
-        self._total = self._free = pixels
-        self._freed = threading.Condition()
-
-    @contextmanager
-    def holding(self, pixels: int) -> Iterator[None]:
-        """Wait until this many pixels are free, and reserve them inside the `with` block."""
-        pixels = min(pixels, self._total)
-        with self._freed:
-            self._freed.wait_for(lambda: self._free >= pixels)
-            self._free -= pixels
-        try:
-            yield
-        finally:
-            with self._freed:
-                self._free += pixels
-                self._freed.notify_all()
-
-
-pixel_budget = PixelBudget(200_000_000)  # Decoding takes up to nine bytes a pixel.
 
 
 def map_in_threads(

@@ -214,6 +214,10 @@ def enclosing_box(points_xy: Sequence[float]) -> tuple[float, float, float, floa
     return min(xs), min(ys), max(xs), max(ys)
 
 
+def box_from_centre(x: float, y: float, width: float, height: float) -> tuple[float, float, float, float]:
+    return x - width / 2, y - height / 2, x + width / 2, y + height / 2
+
+
 def box_corners(box_xyxy: Sequence[float], angle: float = 0) -> list[float]:
     """Return x1, y1 ... x4, y4 of a box turned about its centre by `angle`, in radians and clockwise on screen."""
     x1, y1, x2, y2 = box_xyxy

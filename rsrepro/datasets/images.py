@@ -1,6 +1,7 @@
 """Decode image files, satellite TIFFs included, to three 8-bit channels."""
 
 import logging
+import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -13,14 +14,16 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TiffFile, TiffPage, TiffPageSeries
 
-from rsrepro.datasets.files import map_in_threads, pixel_budget
+from rsrepro.datasets.files import map_in_threads
 from rsrepro.datasets.record import FIRST_BANDS, Bands, Pixels
-from rsrepro.datasets.validation import MAX_IMAGE_BYTES, MAX_PIXELS, MAX_TIFF_BYTES
 from rsrepro.errors import UserError
 from rsrepro.files import file_sha256
 from rsrepro.utils import OnProgress
 
 SYNTHETIC_COMMENT = b"rsrepro synthetic scene"
+MAX_PIXELS = 2**30  # 32,768 px a side; OpenCV decodes no more.
+MAX_IMAGE_BYTES = 2**31 - 1  # OpenCV takes no longer buffer.
+MAX_TIFF_BYTES = 8 * 2**30  # All its bands, decoded.
 
 _TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _CLIPPED_SHARE = 0.001  # This share of a dataset's values may lie above white: glints, and a few bright roofs.
@@ -60,6 +63,31 @@ class ImageInfo:
     def plain(self) -> bool:
         """Tell whether every tool decodes this file as we do."""
         return self.orientation == 1 and self.brightness is None and not self.tiff_bands
+
+
+class PixelBudget:
+    """A limit on the pixels that all threads hold at once. An image larger than the limit is held alone."""
+
+    def __init__(self, pixels: int) -> None:
+        self._total = self._free = pixels
+        self._freed = threading.Condition()
+
+    @contextmanager
+    def holding(self, pixels: int) -> Iterator[None]:
+        """Wait until this many pixels are free, and reserve them inside the `with` block."""
+        pixels = min(pixels, self._total)
+        with self._freed:
+            self._freed.wait_for(lambda: self._free >= pixels)
+            self._free -= pixels
+        try:
+            yield
+        finally:
+            with self._freed:
+                self._free += pixels
+                self._freed.notify_all()
+
+
+pixel_budget = PixelBudget(200_000_000)  # Decoding takes up to nine bytes a pixel.
 
 
 def read_image(path: Path, pixels: Pixels | None) -> NDArray[np.uint8]:

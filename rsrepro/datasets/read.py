@@ -9,16 +9,15 @@ from pathlib import Path
 
 import numpy as np
 
-from rsrepro.datasets.boxes import clean_sample
-from rsrepro.datasets.files import IMAGE_SUFFIXES, Tree, name_key, require_encodable
-from rsrepro.datasets.formats.annotation import NO_IMAGE, Annotation, LabelSet, ReadContext, quoted, stem_of
-from rsrepro.datasets.formats.choose import read_labels
+from rsrepro.datasets.annotation import Annotation, clean_sample, quoted
+from rsrepro.datasets.files import IMAGE_SUFFIXES, NOT_UTF8, ReadLog, Tree, name_key, require_encodable, stem_of
+from rsrepro.datasets.formats.choose import find_and_read_labels, read_label_file
+from rsrepro.datasets.formats.pairing import NO_IMAGE, LabelSet, ReadContext
 from rsrepro.datasets.formats.yolo import YAML_SUFFIXES
 from rsrepro.datasets.images import ImageInfo, inspect_images, white_level
 from rsrepro.datasets.known import KNOWN, KnownDataset
-from rsrepro.datasets.parts import merged, part_named_in, read_image_sets
-from rsrepro.datasets.record import FIRST_BANDS, Bands, Dataset, Pixels, Sample
-from rsrepro.datasets.validation import MAX_CLASSES, NOT_UTF8, ValidationLog
+from rsrepro.datasets.parts import merge_parts, part_named_in, read_image_sets
+from rsrepro.datasets.record import FIRST_BANDS, MAX_CLASSES, Bands, Dataset, Pixels, Sample
 from rsrepro.errors import UserError
 from rsrepro.utils import OnProgress, silent
 
@@ -54,9 +53,9 @@ def read_dataset(
         raise UserError("--bands takes three band numbers, counted from 1, for red, green and blue, as in 3,2,1.")
     rgb = None if bands is None else (bands[0], bands[1], bands[2])
     known, tree = KNOWN.get(name), _tree_around(source)
-    log = ValidationLog(tree.top)
+    log = ReadLog(tree.top)
     context = ReadContext(tree, log, known, oriented, on_progress)
-    label_format, labels = read_labels(None if source.is_dir() else source, context)
+    label_format, labels = find_and_read_labels(context) if source.is_dir() else read_label_file(source, context)
     classes, class_ids = _resolve_classes(labels, known, log)
     listed_parts = read_image_sets(tree, log) if label_format not in ("YOLO", "COCO") else {}
 
@@ -107,7 +106,7 @@ def _tree_around(source: Path) -> Tree:
 
 
 def _resolve_classes(
-    labels: LabelSet, known: KnownDataset | None, log: ValidationLog
+    labels: LabelSet, known: KnownDataset | None, log: ReadLog
 ) -> tuple[tuple[str, ...], dict[str, int]]:
     """Return the class names, and the class id of each spelling that the labels use.
 
@@ -132,22 +131,20 @@ def _resolve_classes(
     reported = {name for name in class_ids if name == classes[class_ids[name]]}
     for annotation in labels.annotations if len(reported) < len(uses) else ():
         for index, name in enumerate(annotation.names):
-            if name in reported or not annotation.file:
+            if name in reported:
                 continue
             reported.add(name)
             place, often = annotation.place(index), f" (used {uses[name]:,} times)" if uses[name] > 1 else ""
             if name in class_ids:
                 reading = f"{place}: {quoted(name)}{often} as {classes[class_ids[name]]!r}"
-                log.note("class names in another spelling, merged", annotation.file, reading)
+                annotation.note("class names in another spelling, merged", reading)
             elif known and _is_legible(name):
                 cause = f"unknown class {quoted(name)}{often}; {known.title} has {', '.join(classes)}"
-                log.problem(annotation.file, f"{cause}. To keep the class, give the dataset another name", place)
+                annotation.problem(f"{cause}. To keep the class, give the dataset another name", place)
             elif re.search(_UNDECODED, name):
-                log.problem(annotation.file, f"the class name {quoted(name)}{often} {NOT_UTF8}", place)
+                annotation.problem(f"the class name {quoted(name)}{often} {NOT_UTF8}", place)
             else:
-                log.problem(
-                    annotation.file, f"the class name {quoted(name)}{often} is empty or holds control characters", place
-                )
+                annotation.problem(f"the class name {quoted(name)}{often} is empty or holds control characters", place)
     return classes, class_ids
 
 
@@ -155,7 +152,7 @@ def _is_legible(name: str) -> bool:
     return bool(name_key(name)) and not re.search(f"[\0-\x1f]|{_UNDECODED}", name_key(name))
 
 
-def _choose_pixels(infos: Mapping[Path, ImageInfo], bands: Bands | None, log: ValidationLog) -> Pixels:
+def _choose_pixels(infos: Mapping[Path, ImageInfo], bands: Bands | None, log: ReadLog) -> Pixels:
     """Choose one scale, and name the bands only where they change what is read, since they go into a split's id."""
     chosen = None if bands == FIRST_BANDS else bands
     if chosen and not any(image.tiff_bands for image in infos.values()):
@@ -179,7 +176,7 @@ def _samples(
     class_ids: Mapping[str, int],
     listed_parts: Mapping[str, str | None],
     root: Path,
-    log: ValidationLog,
+    log: ReadLog,
 ) -> tuple[tuple[Sample, ...], dict[str, str]]:
     """Make one sample of each image, however many times the files mention it, and find the part that it is in."""
     first_of_image: dict[tuple[str, str, bool], tuple[Annotation, Sample]] = {}
@@ -188,12 +185,12 @@ def _samples(
     part_of_folder = cache(part_named_in)
     for annotation in annotations:
         image, stem, path = infos[annotation.image], stem_of(annotation.image.name), _relative(annotation.image, root)
-        sample = clean_sample(path, annotation, image, class_ids, log)
+        sample = clean_sample(path, annotation, image, class_ids)
 
         earlier = first_of_label.setdefault((annotation.file, annotation.entry), annotation)
         if annotation.file and infos[earlier.image].sha256 != image.sha256:
             both = f"{log.name(earlier.image)} and {log.name(annotation.image)}"
-            log.problem(annotation.file, f"fits two different images, {both}; remove one")
+            annotation.problem(f"fits two different images, {both}; remove one")
 
         first, kept = first_of_image.setdefault((stem, image.sha256, not annotation.file), (annotation, sample))
         if not _same_objects(kept, sample):
@@ -202,7 +199,7 @@ def _samples(
         elif first.image != annotation.image:
             log.note(REPEATED, annotation.image)
         part = listed_parts.get(stem) if listed_parts else annotation.part or part_of_folder(path.rpartition("/")[0])
-        parts[kept.path] = merged(parts.get(kept.path), part)
+        parts[kept.path] = merge_parts(parts.get(kept.path), part)
     return tuple(sample for _, sample in first_of_image.values()), {path: part for path, part in parts.items() if part}
 
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:  # Listing splits needs this module, and should not wait for N
     import numpy as np
     from numpy.typing import NDArray
 
+MAX_CLASSES = 2_000
 FIRST_BANDS = (1, 2, 3)
 STEPS_PER_PIXEL = 100  # Boxes are rounded to this, so that a copy in YOLO's fractions gives the very same boxes.
 

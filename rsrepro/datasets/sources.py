@@ -13,17 +13,20 @@ from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import IO
 
-from rsrepro.datasets import validation
 from rsrepro.datasets.files import IMAGE_SUFFIXES, is_system_file, name_key, require_encodable, walk
 from rsrepro.datasets.formats.choose import is_label_file
 from rsrepro.datasets.formats.yolo import YAML_SUFFIXES
-from rsrepro.datasets.known import KNOWN, Mirror
+from rsrepro.datasets.known import KNOWN
 from rsrepro.errors import UserError
 from rsrepro.files import file_sha256
 from rsrepro.records import digest
 from rsrepro.utils import OnProgress
 
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+MAX_ARCHIVE_FILES = 2_000_000
+MAX_ARCHIVE_BYTES = 500 * 2**30
+MAX_ARCHIVE_RATIO = 200  # Unpacked size to packed size, once the unpacked size passes the next limit.
+ALWAYS_UNPACKED_BYTES = 2**30
 
 # zipfile raises RuntimeError for a password and for a method that it lacks.
 _ARCHIVE_ERRORS = (
@@ -79,7 +82,7 @@ def unpack(archives: Sequence[Path], under: Path, on_progress: OnProgress) -> Pa
             content.mkdir()
             for archive in archives:
                 # Several may hold the same names, as DOTA's train and val do.
-                inside = archive.relative_to(_common_parent(archives)) if len(archives) > 1 else Path()
+                inside = archive.relative_to(os.path.commonpath(archives))
                 _unpack_one(archive, content / inside, on_progress)
             if not target.is_dir():  # Another command may have been quicker.
                 content.rename(target)
@@ -98,7 +101,11 @@ def download(dataset: str, folder: Path, on_progress: OnProgress) -> Path:
     """Download a dataset's archive and return its path. An intact copy in `folder` is not fetched again."""
     import pooch
 
-    mirror = mirror_of(dataset)
+    known = KNOWN.get(dataset)
+    if not known or not (mirror := known.mirror):
+        available = ", ".join(name for name, other in KNOWN.items() if other.mirror)
+        advice = f"Get {known.title} from {known.home} and give" if known else "Give"
+        raise UserError(f"--download works for {available} only. {advice} its folder with --source.")
     pooch.get_logger().setLevel("WARNING")
     downloader = pooch.HTTPDownloader(
         progressbar=_DownloadProgress(f"Downloading {dataset} (kB)", on_progress), timeout=60
@@ -110,19 +117,8 @@ def download(dataset: str, folder: Path, on_progress: OnProgress) -> Path:
     except ValueError:
         cause = f"what arrived does not have the checksum {mirror.checksum}, and was deleted"
     raise UserError(
-        f"Could not download {mirror.url}: {cause}\n"
-        f"Try again, or get it from {KNOWN[dataset].home} and give it with --source."
+        f"Could not download {mirror.url}: {cause}\nTry again, or get it from {known.home} and give it with --source."
     )
-
-
-def mirror_of(dataset: str) -> Mirror:
-    """Return the dataset's mirror, or raise a UserError that says where to get the dataset."""
-    known = KNOWN.get(dataset)
-    if known and known.mirror:
-        return known.mirror
-    available = ", ".join(name for name, other in KNOWN.items() if other.mirror)
-    advice = f"Get {known.title} from {known.home} and give" if known else "Give"
-    raise UserError(f"--download works for {available} only. {advice} its folder with --source.")
 
 
 def _find_in_data_folder(dataset: str) -> Path:
@@ -179,22 +175,18 @@ def _where_to_get(dataset: str) -> str:
     return f"\n{known.title} is available from {known.home}{download}"
 
 
-def _common_parent(paths: Sequence[Path]) -> Path:
-    return next(parent for parent in paths[0].parents if all(path.is_relative_to(parent) for path in paths))
-
-
 def _unpack_one(archive: Path, folder: Path, on_progress: OnProgress) -> None:
     packed_bytes = archive.stat().st_size
-    allowed_bytes = max(packed_bytes * validation.MAX_ARCHIVE_RATIO, validation.ALWAYS_UNPACKED_BYTES)
-    allowed_bytes = min(allowed_bytes, validation.MAX_ARCHIVE_BYTES)
+    allowed_bytes = max(packed_bytes * MAX_ARCHIVE_RATIO, ALWAYS_UNPACKED_BYTES)
+    allowed_bytes = min(allowed_bytes, MAX_ARCHIVE_BYTES)
     task, unpacked_bytes = f"Unpacking {archive.name} (kB)", 0
     with archive.open("rb") as file:
         for count, (name, size, content) in enumerate(_members(archive, file), 1):
             unpacked_bytes += size
-            if unpacked_bytes > allowed_bytes or count > validation.MAX_ARCHIVE_FILES:
+            if unpacked_bytes > allowed_bytes or count > MAX_ARCHIVE_FILES:
                 raise UserError(
                     f"{archive} unpacks to more than its limit of {allowed_bytes:,} bytes or "
-                    f"{validation.MAX_ARCHIVE_FILES:,} files. If it is sound, unpack it yourself and give the folder."
+                    f"{MAX_ARCHIVE_FILES:,} files. If it is sound, unpack it yourself and give the folder."
                 )
             path = PureWindowsPath(name)  # Understands both kinds of slash, and drives.
             if path.anchor or any(not part.strip(". ") or PureWindowsPath(part).drive for part in path.parts):

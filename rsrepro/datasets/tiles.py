@@ -8,8 +8,8 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from rsrepro.datasets.boxes import flags_or_none
-from rsrepro.datasets.files import map_in_threads, pixel_budget
+from rsrepro.datasets.annotation import flags_or_none
+from rsrepro.datasets.files import map_in_threads
 from rsrepro.datasets.geometry import (
     STEPS_PER_PIXEL,
     box_corners,
@@ -18,7 +18,7 @@ from rsrepro.datasets.geometry import (
     polygon_area,
     smallest_rectangles,
 )
-from rsrepro.datasets.images import encode_png, read_image
+from rsrepro.datasets.images import encode_png, pixel_budget, read_image
 from rsrepro.datasets.record import Pixels, Region, Sample
 from rsrepro.files import file_sha256, write_atomically
 from rsrepro.records import digest

@@ -18,8 +18,8 @@ import numpy as np
 from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
-from rsrepro.datasets.files import map_in_threads, pixel_budget
-from rsrepro.datasets.images import read_image
+from rsrepro.datasets.files import map_in_threads
+from rsrepro.datasets.images import pixel_budget, read_image
 from rsrepro.datasets.record import Pixels, Sample
 from rsrepro.files import write_atomically
 from rsrepro.records import digest

@@ -10,6 +10,7 @@ import numpy as np
 
 from rsrepro.datasets import tiles
 from rsrepro.datasets.known import KNOWN
+from rsrepro.datasets.parts import listed_subsets, official_subsets
 from rsrepro.datasets.read import read_dataset
 from rsrepro.datasets.record import Dataset
 from rsrepro.datasets.sources import download as download_archive
@@ -20,7 +21,6 @@ from rsrepro.splits.balance import divide
 from rsrepro.splits.features import ImageFile
 from rsrepro.splits.groups import equal_keys, group_numbers, in_earlier_subset, same_bytes, same_source
 from rsrepro.splits.info import SUBSETS, Overlap, SplitInfo, check_name, default_name
-from rsrepro.splits.lists import listed_subsets, official_subsets
 from rsrepro.splits.overlap import Match, same_pixels
 from rsrepro.splits.split import Split, Subsets, alphabetical, count_objects, in_content_order, split_id, subset_counts
 from rsrepro.splits.store import Location, current_info, datasets_folder, follow_dataset, save_split

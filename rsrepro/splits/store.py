@@ -18,10 +18,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rsrepro.datasets.files import map_in_threads, require_encodable
+from rsrepro.datasets.files import indented, map_in_threads, require_encodable
 from rsrepro.datasets.known import KNOWN
 from rsrepro.datasets.record import Dataset, Region, Sample
-from rsrepro.datasets.validation import indented
 from rsrepro.errors import UserError
 from rsrepro.files import file_sha256, replacing, write_atomically
 from rsrepro.splits.groups import group_numbers, same_bytes, same_source

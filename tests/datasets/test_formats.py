@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import pytest
 
-from rsrepro.datasets import boxes
-from rsrepro.datasets.formats import per_image, rows
-from rsrepro.datasets.formats.annotation import DIFFICULT, NO_IMAGE, NO_SHAPE, UNLABELLED, UNLISTED, UNREAD_IMAGE
-from rsrepro.datasets.formats.coco import CROWD
-from rsrepro.datasets.formats.per_image import NO_LABELS
+from rsrepro.datasets import annotation
+from rsrepro.datasets.annotation import DIFFICULT, NO_SHAPE
+from rsrepro.datasets.files import MAX_LABEL_BYTES
+from rsrepro.datasets.formats import pairing, text_labels
+from rsrepro.datasets.formats.json_labels import CROWD
+from rsrepro.datasets.formats.pairing import NO_IMAGE, NO_LABELS, UNLABELLED, UNLISTED, UNREAD_IMAGE
 from rsrepro.datasets.read import read_dataset
 from rsrepro.datasets.record import Region
-from rsrepro.datasets.validation import MAX_LABEL_BYTES
 from tests.datasets import layouts
 from tests.datasets.layouts import Scene, as_read, edit, make_scenes, put, refusal, stated, voc_xml, write_voc
 
@@ -72,10 +72,10 @@ def test_faulty_boxes_are_mended_or_dropped_and_listed_by_line(tmp_path):
     assert dataset.samples[0].boxes_xyxy.tolist() == [[1, 2, 11, 12], [20, 20, 30, 30], [50, 0, 64, 10]]
     lines = {what: [place.removeprefix("Annotations/a.xml, ") for place in at] for what, at in dataset.notes.items()}
     assert lines == {
-        boxes.SWAPPED: ["line 4"],
-        boxes.CLIPPED: ["line 5"],
-        boxes.NO_AREA: ["line 6", "line 8"],
-        boxes.DUPLICATE: ["line 7"],
+        annotation.SWAPPED: ["line 4"],
+        annotation.CLIPPED: ["line 5"],
+        annotation.NO_AREA: ["line 6", "line 8"],
+        annotation.DUPLICATE: ["line 7"],
     }
 
 
@@ -138,7 +138,7 @@ def test_a_stated_size_may_be_a_little_off_but_not_far(tmp_path):
     put(tmp_path / "Annotations/002.xml", voc_xml(replace(SCENES[1], width=0, height=0)))
     dataset = read_dataset("mine", tmp_path)
     assert as_read(dataset) == stated(SCENES)
-    assert len(dataset.notes[boxes.OTHER_SIZE]) == 1
+    assert len(dataset.notes[annotation.OTHER_SIZE]) == 1
     put(tmp_path / "Annotations/001.xml", voc_xml(replace(SCENES[0], width=128, height=80)))
     assert "001.xml: states 128 x 80 px, and 001.jpg is 64 x 40" in refusal(tmp_path)
 
@@ -193,7 +193,7 @@ def test_hrsc_counts_repeated_images_once_and_skips_unannotated_ones(tmp_path):
     dataset = read_dataset("hrsc", tmp_path)
     assert as_read(dataset) == stated(ships)
     assert sorted(dataset.parts.values()) == ["test"] * 2 + ["train"] * 4
-    assert dataset.notes[per_image.NOT_ANNOTATED] == ["FullDataSet/AllImages/blank.bmp"]
+    assert dataset.notes[pairing.NOT_ANNOTATED] == ["FullDataSet/AllImages/blank.bmp"]
 
 
 def test_rsod_reads_its_xml_or_else_its_text(tmp_path):
@@ -261,7 +261,7 @@ def test_visdrone_has_regions_and_three_parts(tmp_path):
     assert [sample.regions for sample in dataset.samples if sample.regions] == [
         (Region("crowd", 3, (2, 2, 7, 7)), Region("visdrone", None, (50, 30, 64, 35)))
     ]
-    assert len(dataset.notes[rows.OTHERS]) == 1
+    assert len(dataset.notes[text_labels.OTHERS]) == 1
     assert sorted(dataset.parts.values()) == ["test", "test", "train", "train", "val", "val"]
     put(tmp_path / "VisDrone2019-DET-val/annotations/002.txt", "1,1,5,5,0.87,4,-1,-1")
     assert "a file of detections" in refusal(tmp_path)
@@ -324,9 +324,9 @@ def test_each_file_left_out_has_its_true_reason(tmp_path):
     (tmp_path / "Annotations/003.xml").rename(tmp_path / "Annotations/003.txt")
     put(tmp_path / "Annotations/settings.xml", "<settings/>")
     assert read_dataset("mine", tmp_path).notes == {
-        per_image.SAME_NAME: ["masks/001.png"],
+        pairing.SAME_NAME: ["masks/001.png"],
         UNREAD_IMAGE: ["Annotations/002.xml"],
-        per_image.OTHER_LABELS: ["JPEGImages/003.jpg"],
+        pairing.OTHER_LABELS: ["JPEGImages/003.jpg"],
     }
 
 

@@ -1,4 +1,5 @@
 import struct
+import time
 import zlib
 from dataclasses import replace
 
@@ -6,10 +7,12 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageOps
 
-from rsrepro.datasets.images import BadImage, inspect_image, read_image
+from rsrepro.datasets.files import map_in_threads
+from rsrepro.datasets.images import BadImage, PixelBudget, inspect_image, read_image
 from rsrepro.datasets.read import read_dataset
 from rsrepro.datasets.record import Pixels
 from rsrepro.errors import UserError
+from rsrepro.utils import silent
 from tests.datasets.layouts import Scene, dior_robndbox, encoded, put, voc_xml
 
 RGB = Scene("", 48, 32, ()).pixels()
@@ -108,3 +111,20 @@ def test_a_rotation_that_the_labels_cannot_settle_is_refused(tmp_path, orientati
     rotated(tmp_path, orientation, size=size)
     with pytest.raises(UserError, match=f"a.jpeg: has EXIF orientation {orientation}"):
         read_dataset("mine", tmp_path)
+
+
+def test_a_scene_larger_than_the_budget_is_held_alone(monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 8)
+    budget, held = PixelBudget(10), []
+
+    def hold(pixels):
+        with budget.holding(pixels):
+            held.append(pixels)
+            time.sleep(0.002)  # Lets the other threads in, if the budget would.
+            together = list(held)
+            held.remove(pixels)
+        return together
+
+    sizes = [4, 4, 50, 4, 4, 4, 50, 4] * 3
+    for pixels, together in zip(sizes, map_in_threads(hold, sizes, "", silent), strict=True):
+        assert together == [50] if pixels == 50 else sum(together) <= 10

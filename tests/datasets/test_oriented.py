@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import shapely
 
-from rsrepro.datasets import boxes
+from rsrepro.datasets import annotation
 from rsrepro.datasets.geometry import box_corners
 from rsrepro.datasets.read import read_dataset
 from rsrepro.datasets.record import Pixels, Region
@@ -96,7 +96,7 @@ def test_rolabelimg_mixes_both_kinds_among_its_folders(tmp_path):
     layouts.write_voc(tmp_path / "val", [replace(SCENE, stem="b", seed=1), Scene("c", 8, 8, ())], "", "")
     dataset = read_dataset("mine", tmp_path, oriented=True)
     assert [sample.polygons.shape for sample in dataset.samples] == [(1, 4, 2), (1, 4, 2), (0, 4, 2)]
-    assert dataset.notes[boxes.NO_ANGLE] == ["val/b.xml, line 3"]
+    assert dataset.notes[annotation.NO_ANGLE] == ["val/b.xml, line 3"]
 
 
 def test_labels_without_angles_and_angles_in_degrees_are_refused(tmp_path):
@@ -114,7 +114,7 @@ def test_rotated_boxes_are_cleaned(tmp_path):
     assert sample.boxes_xyxy.tolist() == [[15, 7, 45, 33], [15, 7, 45, 33], [45, 7, 64, 33]]
     assert sample.polygons[2].ravel().tolist() == overhanging.tolist()
     lines = {what: [int(place[-1]) for place in places] for what, places in dataset.notes.items()}
-    assert lines == {boxes.DUPLICATE: [2], boxes.OVERHANGING: [4], boxes.NO_AREA: [5, 6]}
+    assert lines == {annotation.DUPLICATE: [2], annotation.OVERHANGING: [4], annotation.NO_AREA: [5, 6]}
 
 
 def first_two_tiles(root, rows, oriented, **more):

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rsrepro.datasets.boxes import ENCLOSED
+from rsrepro.datasets.annotation import ENCLOSED
 from rsrepro.datasets.files import name_key
 from rsrepro.datasets.read import read_dataset
 from rsrepro.errors import UserError

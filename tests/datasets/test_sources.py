@@ -12,7 +12,7 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
 
-from rsrepro.datasets import validation
+from rsrepro.datasets import sources
 from rsrepro.datasets.known import KNOWN, NWPU, Mirror
 from rsrepro.datasets.sources import unpack
 from rsrepro.errors import UserError
@@ -71,7 +71,7 @@ def test_archive_links_cannot_reach_outside(tmp_path):
 
 
 def test_an_archive_that_expands_too_far_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(validation, "ALWAYS_UNPACKED_BYTES", 10**6)
+    monkeypatch.setattr(sources, "ALWAYS_UNPACKED_BYTES", 10**6)
     with zipfile.ZipFile(tmp_path / "a.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("zeros.bmp", bytes(3 * 10**6))
     with pytest.raises(UserError, match="more than its limit"):

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from rsrepro.datasets.formats import yolo
-from rsrepro.datasets.formats.annotation import UNLABELLED
+from rsrepro.datasets.formats.pairing import UNLABELLED
 from rsrepro.datasets.read import read_dataset
 from tests.datasets import layouts
 from tests.datasets.layouts import as_read, make_scenes, put, refusal, stated

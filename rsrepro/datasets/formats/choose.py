@@ -6,17 +6,26 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from rsrepro.datasets.files import IMAGE_SUFFIXES
-from rsrepro.datasets.formats import yolo
-from rsrepro.datasets.formats.annotation import Annotation, Folders, LabelSet, ReadContext, stem_of
-from rsrepro.datasets.formats.coco import find_coco_files, read_coco
-from rsrepro.datasets.formats.markup import read_cvat
-from rsrepro.datasets.formats.per_image import ORIENTED_VOC, PARSERS, find_label_folders, format_of, read_per_image
-from rsrepro.datasets.known import KNOWN, NWPU, KnownDataset
+from rsrepro.datasets.files import IMAGE_SUFFIXES, stem_of
+from rsrepro.datasets.formats import pairing, text_labels, xml_labels, yolo
+from rsrepro.datasets.formats.json_labels import find_coco_files, parse_labelme, read_coco
+from rsrepro.datasets.formats.pairing import Folders, LabelSet, ReadContext, format_of
+from rsrepro.datasets.known import NWPU, VISDRONE, KnownDataset
 from rsrepro.errors import UserError
 
 PASSED_OVER = "folders with another release or copy of the labels, passed over"
 
+_PARSERS: dict[str, pairing.Parser] = {
+    "Pascal VOC": xml_labels.parse_voc,
+    "HRSC XML": xml_labels.parse_hrsc,
+    "NWPU text": text_labels.parse_nwpu,
+    "DOTA text": text_labels.parse_dota,
+    "RSOD text": text_labels.parse_rsod,
+    "VisDrone text": text_labels.parse_visdrone,
+    "labelme": parse_labelme,
+}
+# These formats number their classes, so they fix them under any dataset's name.
+_FIXED_CLASSES = {known.format: known.classes for known in (NWPU, VISDRONE)}
 # Labelling tools' own files and raw releases are read only where nobody has converted them.
 _RAW_FORMATS = ("labelme", "CVAT", "VisDrone text")
 
@@ -26,33 +35,28 @@ def is_label_file(source: Path) -> bool:
     return source.suffix.lower() in (*yolo.YAML_SUFFIXES, ".json", ".xml") or yolo.is_class_list(source.name)
 
 
-def read_labels(chosen: Path | None, context: ReadContext) -> tuple[str, LabelSet]:
-    """Choose one set of labels and read it.
+def read_label_file(file: Path, context: ReadContext) -> tuple[str, LabelSet]:
+    """Read the labels that a file of the user's choice describes. Return the format's name and the labels."""
+    suffix = file.suffix.lower()
+    if suffix in yolo.YAML_SUFFIXES:
+        return "YOLO", yolo.read_yaml(file, context)
+    if format_of(file) not in (None, "", "CVAT", "YOLO"):
+        raise UserError(f"{file} holds the labels of one image. Give --source the dataset's folder.")
+    if suffix == ".xml":
+        return "CVAT", xml_labels.read_cvat([file], context)
+    if suffix == ".json":
+        return "COCO", _with_nwpu_negatives(read_coco([file], context), context)
+    return "YOLO", yolo.read_class_lists([file], context)
 
-    Args:
-        chosen: A label file that the user named, or None to search the dataset's folder.
-        context: The inputs that every reader shares.
 
-    Returns:
-        The format's name and the labels.
-    """
+def find_and_read_labels(context: ReadContext) -> tuple[str, LabelSet]:
+    """Choose one set of labels in the dataset's folder, and read it. Return the format's name and the labels."""
     tree = context.tree
-    if chosen and chosen.suffix.lower() in yolo.YAML_SUFFIXES:
-        return "YOLO", yolo.read_yaml(chosen, context)
-    if chosen and format_of(chosen) not in (None, "", "CVAT", "YOLO"):
-        raise UserError(f"{chosen} holds the labels of one image. Give --source the dataset's folder.")
-    if chosen and chosen.suffix.lower() == ".xml":
-        return "CVAT", read_cvat([chosen], context)
-    if chosen and chosen.suffix.lower() == ".json":
-        return "COCO", _with_nwpu_negatives(read_coco([chosen], context), context)
-    if chosen:
-        return "YOLO", yolo.read_class_lists([chosen], context)
-
-    folders = find_label_folders(tree)
+    folders = pairing.find_label_folders(tree)
     yolo_folders = folders.pop("YOLO", None)
-    # The enclosing boxes of rotated ones are looser than boxes drawn upright, so they come second.
-    second = (*_RAW_FORMATS, *(() if "Pascal VOC" in folders else ("Pascal VOC",)))
-    if voc := _one_kind_of_voc(folders.pop("Pascal VOC", {}), folders.pop(ORIENTED_VOC, {}), context.oriented):
+    # The boxes around rotated ones are looser than boxes drawn upright, so VOC comes second if it has only those.
+    second = _RAW_FORMATS if "Pascal VOC" in folders else (*_RAW_FORMATS, "Pascal VOC")
+    if voc := _one_kind_of_voc(folders.pop("Pascal VOC", {}), folders.pop(pairing.ORIENTED_VOC, {}), context.oriented):
         folders["Pascal VOC"] = voc
         folders.pop("RSOD text", None)  # RSOD ships the same boxes both ways.
     if context.known and context.known.format in folders:
@@ -87,7 +91,7 @@ def read_labels(chosen: Path | None, context: ReadContext) -> tuple[str, LabelSe
 def _read_folders(label_format: str, folders: Folders, context: ReadContext) -> LabelSet:
     if label_format == "CVAT":
         files = (folder / name for folder, names in folders.items() for name in names)
-        return read_cvat([file for file in files if format_of(file) == "CVAT"], context)
+        return xml_labels.read_cvat([file for file in files if format_of(file) == "CVAT"], context)
     wanted = _one_release(label_format, folders, context.known)
     for folder in sorted(folders.keys() - wanted.keys()):
         context.log.note(PASSED_OVER, folder)
@@ -96,10 +100,9 @@ def _read_folders(label_format: str, folders: Folders, context: ReadContext) -> 
         context = replace(context, known=NWPU)
     for folder in _nwpu_negatives(context):
         del images[folder]  # They reuse the positives' names.
-    labels = read_per_image(PARSERS[label_format], wanted, images, context)
-    # These two formats number their classes, so they fix them under any name.
-    classes = next((KNOWN[name].classes for name in ("nwpu", "visdrone") if KNOWN[name].format == label_format), ())
-    return _with_nwpu_negatives(replace(labels, classes=classes), context, label_format == NWPU.format)
+    labels = pairing.read_per_image(_PARSERS[label_format], wanted, images, context)
+    labels = replace(labels, classes=_FIXED_CLASSES.get(label_format, ()))
+    return _with_nwpu_negatives(labels, context, always=label_format == NWPU.format)
 
 
 def _preferring(folders: Folders, is_wanted: Callable[[Path], object]) -> Folders:
@@ -144,7 +147,5 @@ def _with_nwpu_negatives(labels: LabelSet, context: ReadContext, always: bool = 
     if not always and not all(annotation.names for annotation in labels.annotations):
         return labels
     folders = _preferring(_nwpu_negatives(context), lambda folder: "negative image set" in folder.name.lower())
-    negatives = [
-        Annotation(None, folder / name, context.oriented) for folder, names in folders.items() for name in names
-    ]
+    negatives = [context.annotation(None, folder / name) for folder, names in folders.items() for name in names]
     return replace(labels, annotations=negatives + labels.annotations)

@@ -4,31 +4,19 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import yaml
 
-from rsrepro.datasets.files import IMAGE_SUFFIXES, Tree
-from rsrepro.datasets.formats.annotation import (
-    NO_IMAGE,
-    UNLABELLED,
-    UNREAD_IMAGE,
-    Annotation,
-    BadLabel,
-    LabelSet,
-    ReadContext,
-    closeness,
-    number,
-    quoted,
-    stem_of,
-    unread_stems,
-)
-from rsrepro.datasets.formats.per_image import NO_LABELS, find_label_folders, format_of, read_per_image
-from rsrepro.datasets.formats.rows import parse_yolo, rows_of
-from rsrepro.datasets.parts import PARTS, merged, part_named_in, read_image_sets
-from rsrepro.datasets.validation import MAX_CLASSES, MAX_YAML_BYTES, NOT_UTF8, ValidationLog
+from rsrepro.datasets.annotation import Annotation, number, quoted
+from rsrepro.datasets.files import IMAGE_SUFFIXES, MAX_YAML_BYTES, NOT_UTF8, BadLabel, ReadLog, Tree, rows_of, stem_of
+from rsrepro.datasets.formats import pairing
+from rsrepro.datasets.formats.pairing import LabelSet, ReadContext, format_of
+from rsrepro.datasets.formats.text_labels import parse_yolo
+from rsrepro.datasets.parts import PARTS, merge_parts, part_named_in, read_image_sets
+from rsrepro.datasets.record import MAX_CLASSES
 from rsrepro.errors import UserError
 
 YAML_SUFFIXES = (".yaml", ".yml")
@@ -79,17 +67,20 @@ def read_class_lists(files: Sequence[Path], context: ReadContext) -> LabelSet:
 
 def read_yaml(file: Path, context: ReadContext) -> LabelSet:
     """Read the subsets that a data.yaml lists, or its whole folder if it lists none."""
-    log = context.log
-    try:
-        config = _parse(file, log)
-        classes, keypoint_values = _classes(config, file, log), _keypoint_values(config)
-        if not (subsets := _subsets(config)):
-            return _read_unlisted({file: classes}, keypoint_values, context)
-        listed = _listed_images(subsets, config, file, log)
-    except BadLabel as error:
-        log.problem(file, str(error))
-        return LabelSet([])
+    with context.log.catching(file):
+        config = _parse(context.log.read_bytes(file, MAX_YAML_BYTES))
+        classes, keypoint_values = _classes(config, file, context.log), _keypoint_values(config)
+        if subsets := _subsets(config):
+            return _read_listed(_listed_images(subsets, config, file, context.log), classes, keypoint_values, context)
+        return _read_unlisted({file: classes}, keypoint_values, context)
+    return LabelSet([])
 
+
+def _read_listed(
+    listed: Mapping[str, list[Path]], classes: tuple[str, ...], keypoint_values: int, context: ReadContext
+) -> LabelSet:
+    """Read the labels of each subset's images. A subset without any label file is left out."""
+    log = context.log
     label_of = _label_finder()
     labels = {image: label_of(image) for images in listed.values() for image in images}
     left_out = dict.fromkeys(context.tree.files(IMAGE_SUFFIXES), NOT_IN_YAML)
@@ -99,29 +90,27 @@ def read_yaml(file: Path, context: ReadContext) -> LabelSet:
         if not any(labels[image] for image in listed[key]):
             used = set(labels.values())
             spare = {stem_of(label.name) for label in context.tree.files([".txt"]) if label not in used}
-            left_out |= {image: MISPLACED if stem_of(image.name) in spare else UNLABELLED for image in listed[key]}
+            left_out |= {
+                image: MISPLACED if stem_of(image.name) in spare else pairing.UNLABELLED for image in listed[key]
+            }
             continue
         for image in listed[key]:
             if part != "test" or image not in parts:  # Many files give the val folder again as test.
-                parts[image] = merged(parts.get(image), part)
+                parts[image] = merge_parts(parts.get(image), part)
 
-    annotations = []
-    for done, (image, part) in enumerate(parts.items(), 1):
-        annotations.append(Annotation(label := labels[image], image, context.oriented, part=part))
-        if label is None:
+    annotations = [context.annotation(labels[image], image, part) for image, part in parts.items()]
+    for image in parts:
+        if not labels[image]:
             log.note(BACKGROUND, image)
-        elif (text := log.read_text(label)) is not None:
-            parse_yolo(text, annotations[-1], log, classes, keypoint_values)
-        if done % 500 == 0 or done == len(parts):
-            context.on_progress("Reading labels", done, len(parts))
+    pairing.parse_files(partial(parse_yolo, classes=classes, keypoint_values=keypoint_values), annotations, context)
 
     # A label whose image is only unlisted is accounted for with that image.
     accounted = {*labels.values(), *map(label_of, left_out)}
-    unread = unread_stems(context.tree)
+    unread = pairing.unread_stems(context.tree)
     for folder in sorted({label.parent for label in labels.values() if label}):
         for label in sorted(folder.glob("[!.]*.txt")):
             if label not in accounted and not is_class_list(label.name) and format_of(label) is not None:
-                log.note(UNREAD_IMAGE if stem_of(label.name) in unread else NO_IMAGE, label)
+                log.note(pairing.UNREAD_IMAGE if stem_of(label.name) in unread else pairing.NO_IMAGE, label)
     return LabelSet(annotations, classes, left_out)
 
 
@@ -131,31 +120,31 @@ def _read_unlisted(lists: Mapping[Path, tuple[str, ...]], keypoint_values: int, 
 
     @cache
     def classes_of(folder: Path) -> tuple[str, ...]:
-        ranks = {file: (closeness(folder, file.parent, None)[0], -len(file.parts)) for file in lists}
+        ranks = {file: (pairing.closeness(folder, file.parent, None)[0], -len(file.parts)) for file in lists}
         first, *others = (file for file in lists if ranks[file] == max(ranks.values()))
         for other in others:
             if lists[other] != lists[first]:
                 log.problem(first, f"names other classes than {log.name(other)}; give --source the one to use")
         return lists[first]
 
-    def parse(text: str, annotation: Annotation, log: ValidationLog) -> None:
+    def parse(text: str, annotation: Annotation) -> None:
         assert annotation.file
-        parse_yolo(text, annotation, log, classes_of(annotation.file.parent), keypoint_values)
+        parse_yolo(text, annotation, classes_of(annotation.file.parent), keypoint_values)
 
-    folders = find_label_folders(tree).get("YOLO", {})
+    folders = pairing.find_label_folders(tree).get("YOLO", {})
     for folder, names in tree.by_folder([".txt"]).items():
         if all(format_of(folder / name) == "" for name in names):  # Only backgrounds, so no format shows.
             folders[folder] = names
     folders = {folder: [name for name in names if not is_class_list(name)] for folder, names in folders.items()}
-    labels = read_per_image(parse, folders, tree.by_folder(IMAGE_SUFFIXES), context)
+    labels = pairing.read_per_image(parse, folders, tree.by_folder(IMAGE_SUFFIXES), context)
 
     labelled_folders = {annotation.image.parent for annotation in labels.annotations}
     for image, reason in labels.left_out.items():
         if image.parent in labelled_folders:
-            labels.annotations.append(Annotation(None, image, context.oriented))
+            labels.annotations.append(context.annotation(None, image))
             log.note(BACKGROUND, image)
-        elif reason == NO_LABELS:
-            labels.left_out[image] = UNLABELLED
+        elif reason == pairing.NO_LABELS:
+            labels.left_out[image] = pairing.UNLABELLED
     listed = read_image_sets(tree, log, also_in={file.parent for file in lists})
     for annotation in labels.annotations:
         in_folder = part_named_in(str(annotation.image.parent.relative_to(tree.top)))
@@ -164,33 +153,31 @@ def _read_unlisted(lists: Mapping[Path, tuple[str, ...]], keypoint_values: int, 
     return LabelSet(labels.annotations, classes, labels.left_out)
 
 
-def _class_list(file: Path, log: ValidationLog) -> tuple[str, ...]:
-    text = log.read_text(file, MAX_YAML_BYTES, strict=True)
-    names = tuple(name for line in (text or "").splitlines() if (name := line.strip(" \t\x1a")))
-    if text is not None and not names:
-        log.problem(file, "must name the classes, one a line")
-    return names
+def _class_list(file: Path, log: ReadLog) -> tuple[str, ...]:
+    with log.catching(file):
+        lines = log.read_text(file, MAX_YAML_BYTES, errors="strict").splitlines()
+        if names := tuple(name for line in lines if (name := line.strip(" \t\x1a"))):
+            return names
+        raise BadLabel("must name the classes, one a line")
+    return ()
 
 
-def _parse(file: Path, log: ValidationLog) -> dict[str, Any]:
-    content = log.read(file, MAX_YAML_BYTES)
-    if content is None:
-        log.raise_problems()
+def _parse(content: bytes) -> dict[str, Any]:
     try:
         # This loader builds only text, lists and mappings, so a class called "no" or "007" keeps its name.
-        config = yaml.load(content or b"", yaml.BaseLoader)
+        config = yaml.load(content, yaml.BaseLoader)
     except (yaml.YAMLError, ValueError, OverflowError, RecursionError) as error:
         if isinstance(error.__context__, UnicodeDecodeError):
             raise BadLabel(NOT_UTF8) from error
         mark = getattr(error, "problem_mark", None)
         cause = getattr(error, "problem", None) or getattr(error, "reason", None) or "it is too deeply nested"
-        raise BadLabel(f"is not valid YAML{f' at line {mark.line + 1}' if mark else ''} ({cause})") from error
+        raise BadLabel(f"is not valid YAML ({cause})", mark and mark.line + 1) from error
     if not isinstance(config, dict):
         raise BadLabel('must be a mapping with "names" and "train"')
     return {key: value for key, value in config.items() if value not in _NOTHING}
 
 
-def _classes(config: dict[str, Any], file: Path, log: ValidationLog) -> tuple[str, ...]:
+def _classes(config: dict[str, Any], file: Path, log: ReadLog) -> tuple[str, ...]:
     names, count = config.get("names"), number(config["nc"], '"nc"') if "nc" in config else None
     if names is None and count in range(MAX_CLASSES + 1):
         names = [f"class_{index}" for index in range(int(count or 0))]  # As Ultralytics names them.
@@ -227,7 +214,7 @@ def _subsets(config: dict[str, Any]) -> dict[str, list[str]]:
 
 
 def _listed_images(
-    subsets: Mapping[str, Sequence[str]], config: dict[str, Any], file: Path, log: ValidationLog
+    subsets: Mapping[str, Sequence[str]], config: dict[str, Any], file: Path, log: ReadLog
 ) -> dict[str, list[Path]]:
     """Take a path as it is written if it exists. Others come from another machine, and are looked for nearby."""
     if not isinstance(base := config.get("path", ""), str):
@@ -257,11 +244,11 @@ def _listed_images(
     return listed
 
 
-def _read_list(file: Path, root: Path, log: ValidationLog) -> Iterator[Path]:
-    for line, row in rows_of(log.read_text(file, strict=True) or ""):
+def _read_list(file: Path, root: Path, log: ReadLog) -> Iterator[Path]:
+    for line, row in rows_of(log.read_list(file)):
         row = row.replace("\\", "/")
-        image = _first_existing([file.parent / row, root / row])
-        if image := image or _first_existing(_guesses(file.parent, row)) or _first_existing(_guesses(root, row)):
+        as_written = file.parent / row, root / row
+        if image := _first_existing(as_written) or _first_existing([*_guesses(file.parent, row), *_guesses(root, row)]):
             yield image
         else:
             log.note(MISSING, file, f"line {line}")

@@ -1,36 +1,33 @@
-"""Read COCO's JSON, with one file for a dataset or one for each of its parts."""
+"""Parse label files in JSON: COCO's, which describe many images each, and labelme's, which describe one."""
 
 import json
 import math
 import mmap
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from rsrepro.datasets.files import Tree
-from rsrepro.datasets.formats.annotation import (
-    UNLABELLED,
-    Annotation,
-    BadLabel,
-    ImageFinder,
-    LabelSet,
-    ReadContext,
-    is_set,
-    number,
-    quoted,
-)
+from rsrepro.datasets.annotation import NO_SHAPE, Annotation, is_set, number, parse_size, quoted
+from rsrepro.datasets.files import MAX_COCO_BYTES, NOT_UTF8, BadLabel, Tree
+from rsrepro.datasets.formats.pairing import UNLABELLED, ImageFinder, LabelSet, ReadContext
+from rsrepro.datasets.geometry import box_from_centre, enclosing_box
 from rsrepro.datasets.parts import part_named_in
-from rsrepro.datasets.validation import MAX_COCO_BYTES, NOT_UTF8, ValidationLog
 
 CROWD = "crowd regions, which are not trained on and where strict scoring excuses detections"
 IGNORED = "objects marked ignore, which are trained on and which strict scoring ignores"
+NO_CLASS = "shapes labelled __ignore__ or _background_, dropped"
+
+_LABELME_BOXES = ("rectangle", "mask", "circle")  # A mask's points are the corners of its box.
+_LABELME_OUTLINES = ("polygon", "rotation", "oriented_rectangle")
 
 JsonObject = dict[str, Any]
+Value = TypeVar("Value")
 
 
 def find_coco_files(tree: Tree) -> list[Path]:
-    """Recognise the files without parsing, so that a truncated one is reported and not passed over."""
+    """Recognise COCO files without parsing, so that a truncated one is reported and not passed over."""
     files, found = tree.files([".json"]), []
     for file in files:
         with (
@@ -52,40 +49,57 @@ def read_coco(files: Sequence[Path], context: ReadContext) -> LabelSet:
     annotations: list[Annotation] = []
     classes: list[str] = []
     for file in files:
-        if (content := log.read(file, MAX_COCO_BYTES)) is None:
-            continue
-        try:
-            document = _parse(content)
+        with log.catching(file):
+            document = _parse(log.read_bytes(file, MAX_COCO_BYTES), '"images", "annotations" and "categories"')
             objects = _entries(document, "annotations")
             # Captions, and lists of unlabelled test images, whose images must not pass for empty ones.
-            if not objects or all("caption" in entry for entry in objects):
+            if all("caption" in entry for entry in objects):
                 for entry in _entries(document, "images"):
                     left_out |= dict.fromkeys(finder.find(file, str(entry.get("file_name"))), UNLABELLED)
                 continue
-            categories = _categories(document, objects)
-            images = _images(document, file, finder)
-        except json.JSONDecodeError as error:
-            log.problem(file, f"is not valid JSON ({error.msg})", f"line {error.lineno}")
-        except BadLabel as error:
-            log.problem(file, str(error))
-        else:
+            categories, images = _categories(document, objects), _images(document, file, finder)
             classes += categories.values()
-            _add_objects(objects, images, categories, file, log)
             annotations += [annotation for copies in images.values() for annotation in copies]
+            for position, entry in enumerate(objects, 1):
+                with log.catching(file, f"annotation {position}"):
+                    copies, name = _look_up(images, entry, "image"), _look_up(categories, entry, "category")
+                    for annotation in copies:
+                        annotation.unit, annotation.position = "annotation", position
+                        _add_coco_object(entry, name, annotation)
     return LabelSet(annotations, tuple(classes), left_out)
 
 
-def _parse(content: bytes) -> JsonObject:
+def parse_labelme(text: str, annotation: Annotation) -> None:
+    """Add the shapes of a file that labelme or X-AnyLabeling wrote."""
+    document = _parse(text, '"shapes"')
+    if "shapes" not in document:
+        raise BadLabel('needs a list of "shapes", as labelme writes it')
+    annotation.unit = "shape"
+    annotation.stated_size = parse_size(document.get("imageWidth"), document.get("imageHeight"))
+    objects: dict[object, list[tuple[int, JsonObject]]] = defaultdict(list)
+    for position, shape in enumerate(_entries(document, "shapes"), 1):
+        # Polygons with one label and one group are the pieces of one object.
+        is_piece = _kind(shape) == "polygon" and shape.get("group_id") not in (None, "null", "")
+        objects[repr((shape.get("label"), shape["group_id"])) if is_piece else position].append((position, shape))
+    for pieces in objects.values():
+        with annotation.at(pieces[0][0]):
+            _add_labelme_object([shape for _, shape in pieces], annotation)
+
+
+def _parse(content: str | bytes, keys: str) -> JsonObject:
     try:
         document = json.loads(content)
-    except json.JSONDecodeError:
-        raise
     except UnicodeDecodeError as error:
         raise BadLabel(NOT_UTF8) from error
+    except json.JSONDecodeError as error:
+        # A name in another encoding can hold the byte of a backslash, which then breaks the JSON.
+        raise BadLabel(
+            NOT_UTF8 if "\ufffd" in error.doc else f"is not valid JSON ({error.msg})", error.lineno
+        ) from error
     except (ValueError, RecursionError) as error:
         raise BadLabel(f"is not valid JSON ({error})") from error
     if not isinstance(document, dict):
-        raise BadLabel('must be a JSON object with "images", "annotations" and "categories"')
+        raise BadLabel(f"must be a JSON object with {keys}")
     return document
 
 
@@ -102,6 +116,13 @@ def _id(entry: JsonObject, key: str) -> str:
     if not isinstance(value, str | int | float):
         raise BadLabel(f'an entry has no "{key}"')
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _look_up(by_id: Mapping[str, Value], entry: JsonObject, kind: str) -> Value:
+    """Return the image or the category that an annotation refers to."""
+    if (key := _id(entry, f"{kind}_id")) not in by_id:
+        raise BadLabel(f"no {kind} has the id {quoted(key)}")
+    return by_id[key]
 
 
 def _by_id(document: JsonObject, key: str) -> dict[str, JsonObject]:
@@ -142,51 +163,28 @@ def _images(document: JsonObject, file: Path, finder: ImageFinder) -> dict[str, 
         if not isinstance(entry.get("file_name"), str):
             raise BadLabel(f'the image with id {quoted(key)} has no "file_name"')
         size = entry.get("width"), entry.get("height")
-        images[key] = finder.annotations(file, entry["file_name"], size, len(images), "annotation")
-        for annotation in images[key]:
-            annotation.part = part
+        images[key] = finder.annotations(file, entry["file_name"], size, len(images), part)
     return images
 
 
-def _add_objects(
-    objects: list[JsonObject],
-    images: dict[str, list[Annotation]],
-    categories: dict[str, str],
-    file: Path,
-    log: ValidationLog,
-) -> None:
-    for place, entry in enumerate(objects, 1):
-        try:
-            image_id, category_id = _id(entry, "image_id"), _id(entry, "category_id")
-            if image_id not in images:
-                raise BadLabel(f"no image has the id {quoted(image_id)}")
-            if category_id not in categories:
-                raise BadLabel(f"no category has the id {quoted(category_id)}")
-            for annotation in images[image_id]:
-                _add_object(entry, place, categories[category_id], annotation, log)
-        except BadLabel as error:
-            log.problem(file, str(error), f"annotation {place}")
-
-
-def _add_object(entry: JsonObject, place: int, name: str, annotation: Annotation, log: ValidationLog) -> None:
-    assert annotation.file
+def _add_coco_object(entry: JsonObject, name: str, annotation: Annotation) -> None:
     if not isinstance(entry.get("bbox"), list) or len(entry["bbox"]) != 4:
         raise BadLabel('"bbox" must be [x, y, width, height]')
     x, y, width, height = map(number, entry["bbox"])
     box = x, y, x + width, y + height
     if is_set(entry.get("iscrowd")):
         annotation.regions.append(("crowd", name, box))
-        log.note(CROWD, annotation.file, f"annotation {place}")
+        annotation.note(CROWD)
         return
     attributes = entry.get("attributes")  # CVAT states the unrotated box, and its rotation here.
     degrees = number(attributes.get("rotation") or 0, "rotation") if isinstance(attributes, dict) else 0
     if annotation.oriented and not degrees and (points := _polygon_points(entry.get("segmentation"))):
-        annotation.add_outline(place, name, points)
+        annotation.add_outline(name, points)
     else:
-        annotation.add(place, name, box, math.radians(degrees))
+        annotation.add(name, box, math.radians(degrees))
     if is_set(entry.get("ignore")):
         annotation.ignored.add(len(annotation.names) - 1)
-        log.note(IGNORED, annotation.file, f"annotation {place}")
+        annotation.note(IGNORED)
 
 
 def _polygon_points(segmentation: object) -> list[float]:
@@ -194,3 +192,34 @@ def _polygon_points(segmentation: object) -> list[float]:
     if not isinstance(segmentation, list):
         return []
     return [number(value) for part in segmentation for value in (part if isinstance(part, list) else [part])]
+
+
+def _add_labelme_object(pieces: list[JsonObject], annotation: Annotation) -> None:
+    label, kind = pieces[0].get("label"), _kind(pieces[0])
+    if label in ("__ignore__", "_background_"):
+        annotation.note(NO_CLASS)
+    elif kind not in _LABELME_BOXES + _LABELME_OUTLINES:
+        annotation.note(NO_SHAPE)
+    elif not isinstance(label, str | int):
+        raise BadLabel('a shape needs a "label"')
+    else:
+        name, points_xy = str(label).strip(), [value for piece in pieces for value in _points(piece)]
+        if kind in _LABELME_OUTLINES:
+            annotation.add_outline(name, points_xy)
+        elif kind == "circle":
+            diameter = 2 * math.dist(points_xy[:2], points_xy[2:4])
+            annotation.add(name, box_from_centre(points_xy[0], points_xy[1], diameter, diameter))
+        else:
+            annotation.add(name, enclosing_box(points_xy))  # It may have been dragged from any corner.
+        annotation.mark_difficult(pieces[0].get("difficult"))
+
+
+def _kind(shape: JsonObject) -> str:
+    return shape.get("shape_type") or "polygon"  # The first releases knew no other.
+
+
+def _points(shape: JsonObject) -> list[float]:
+    points = shape.get("points")
+    if not isinstance(points, list) or len(points) < 2 or any(not isinstance(p, list) or len(p) != 2 for p in points):
+        raise BadLabel('"points" must list two or more pairs of x and y')
+    return [number(value) for point in points for value in point]
