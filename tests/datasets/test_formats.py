@@ -49,6 +49,22 @@ def test_labels_as_editors_save_them(tmp_path, layout, resave):
     assert as_read(read_dataset("mine", tmp_path)) == stated(SCENES)
 
 
+@pytest.mark.parametrize("layout", WRITERS)
+def test_a_file_saved_as_utf16_is_read_or_refused_and_never_passed_over(tmp_path, layout):
+    """Windows PowerShell's `>` writes this. The libraries for JSON and YAML read it by themselves."""
+    WRITERS[layout](tmp_path, SCENES)
+    for file in sorted(tmp_path.rglob("*.*")):
+        if file.suffix == ".jpg" or file.name == "readme.txt":
+            continue
+        text = file.read_text()
+        put(file, text.encode("utf-16"))
+        if layout == "coco" or file.suffix == ".yaml":
+            assert as_read(read_dataset("mine", tmp_path)) == stated(SCENES)
+        else:
+            assert re.search(f"{file.name}.*save it as UTF-8", refusal(tmp_path))
+        put(file, text)
+
+
 @pytest.mark.parametrize("layout", ["voc", "nwpu", "dota"])
 def test_padded_floats(tmp_path, layout):
     WRITERS[layout](tmp_path, SCENES)
@@ -269,7 +285,7 @@ def test_visdrone_has_regions_and_three_parts(tmp_path):
 
 def test_labelme_shapes(tmp_path):
     shapes = [
-        {"label": "tank", "shape_type": "circle", "points": [[10, 10], [13, 14]]},
+        {"label": "tank", "shape_type": "Circle ", "points": [[10, 10], [13, 14]]},
         {"label": "ship", "shape_type": "polygon", "group_id": 1, "points": [[20, 20], [25, 20], [22, 24]]},
         {"label": "ship", "shape_type": "polygon", "group_id": 1, "points": [[30, 20], [35, 20], [32, 28]]},
         {"label": "ship", "points": [[40, 1], [45, 1], [42, 9]]},

@@ -19,6 +19,12 @@ CROWD = "crowd regions, which are not trained on and where strict scoring excuse
 IGNORED = "objects marked ignore, which are trained on and which strict scoring ignores"
 NO_CLASS = "shapes labelled __ignore__ or _background_, dropped"
 
+# Either pair of keys marks a COCO file. `json` reads UTF-16 too, so such a file must not be passed over.
+_COCO_KEYS = [
+    [f'"{key}"'.encode(encoding) for key in keys]
+    for keys in (("images", "file_name"), ("annotations", "category_id"))
+    for encoding in ("utf-8", "utf-16-le")
+]
 _LABELME_BOXES = ("rectangle", "mask", "circle")  # A mask's points are the corners of its box.
 _LABELME_OUTLINES = ("polygon", "rotation", "oriented_rectangle")
 
@@ -35,8 +41,7 @@ def find_coco_files(tree: Tree) -> list[Path]:
             file.open("rb") as stream,
             mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content,
         ):
-            signs = (b'"images"', b'"file_name"'), (b'"annotations"', b'"category_id"')
-            if any(all(content.find(key) >= 0 for key in keys) for keys in signs):
+            if any(all(content.find(key) >= 0 for key in keys) for keys in _COCO_KEYS):
                 found.append(file)
     folders = {file.parent for file in found}
     return found + [file for file in files if file.parent in folders and file.is_file() and not file.stat().st_size]
@@ -215,7 +220,7 @@ def _add_labelme_object(pieces: list[JsonObject], annotation: Annotation) -> Non
 
 
 def _kind(shape: JsonObject) -> str:
-    return shape.get("shape_type") or "polygon"  # The first releases knew no other.
+    return str(shape.get("shape_type") or "polygon").strip().lower()  # The first releases knew no other.
 
 
 def _points(shape: JsonObject) -> list[float]:
