@@ -122,14 +122,13 @@ def warnings(info: SplitInfo, division: Division) -> Iterator[str]:
         yield f"This is a partial or altered dataset: {reason}. Its results are marked as partial and get no verdicts."
     if absent := [row.name for row in balance if not any(row.objects)]:
         yield f"No objects at all of: {', '.join(absent)}."
-    for row in balance:
+    for class_id, row in enumerate(balance):
         lacking = [word for word, count in zip(SUBSET_WORDS.values(), row.objects, strict=False) if not count]
         if lacking and any(row.objects):
-            why = "is too rare to lie in every subset" if info.kind == "balanced" else "is missing from a list"
             effect = (
                 f"left out of the {' and '.join(lacking)} scores" if row.objects[0] else "scored but never trained on"
             )
-            yield f"The class {row.name} {why}, so it is {effect}."
+            yield f"The class {row.name} {_why_lacking(class_id, info, division)}, so it is {effect}."
     if info.kind == "balanced":
         if off := [f"{row.name} by {miss:.1f}" for row in balance if (miss := _misses(row.objects, info.ratio))]:
             yield f"Found no split with every class within {_limit(info.ratio)}. The best misses {', '.join(off)}."
@@ -201,6 +200,19 @@ def draw_sheet(images: Sequence[ImageFile], pairs: Sequence[Match], subset_numbe
             caption = f"{SUBSETS[subset_numbers[position]]}: {name[:24]}"
             cv2.putText(sheet, caption, (x, top - 5), cv2.FONT_HERSHEY_SIMPLEX, 0.42, (0, 0, 0), 1, cv2.LINE_AA)
     return cv2.imencode(".jpg", sheet)[1].tobytes()
+
+
+def _why_lacking(class_id: int, info: SplitInfo, division: Division) -> str:
+    """Say why a class that has objects is not in every subset."""
+    if info.kind != "balanced":
+        return "is missing from a list"
+    groups = division.kept_together[[class_id in sample.class_ids for sample in division.samples]]
+    images, distinct = counted(len(groups), "scene" if info.tiling else "image"), len(set(groups))
+    if distinct >= len(info.ratio):
+        return "could not be put in every subset together with the other classes"
+    if distinct == len(groups):
+        return f"lies in only {images}"
+    return f"lies in {images} that form only {counted(distinct, 'group')} of the same ground"
 
 
 def _misses(counts: Sequence[int], ratio: Sequence[int]) -> float:

@@ -192,9 +192,15 @@ def test_dior_without_its_test_labels_is_partial_and_has_no_official_split(works
 def test_a_rare_class_and_a_limit_out_of_reach_are_reported(tmp_path, workspace):
     rare = replace(SCENES[0], objects=tuple(("dam", x, 1, x + 5, 9) for x in range(10)))
     made = make_split(workspace, "mine", write_voc(tmp_path / "d", [rare, *SCENES[1:]]))
-    assert "The class dam is too rare to lie in every subset" in made.warnings[0]
+    assert "The class dam lies in only 1 image, so it is left out of the validation scores." in made.warnings[0]
     assert "dam by 3.0" in made.warnings[1]
     assert not any("Every class" in remark for remark in made.remarks)
+
+
+def test_a_class_that_one_group_holds_is_not_called_rare(tmp_path, workspace):
+    tiles = [replace(scene, stem=f"a_tile_{scene.stem}", objects=(("dam", 1, 1, 6, 9),)) for scene in SCENES[:3]]
+    made = make_split(workspace, "mine", write_voc(tmp_path / "d", tiles + SCENES[3:]))
+    assert "The class dam lies in 3 images that form only 1 group of the same ground" in made.warnings[0]
 
 
 def test_one_image_cannot_be_split(tmp_path, workspace):
