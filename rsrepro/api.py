@@ -6,7 +6,6 @@ A function imports what it needs when it is called, so that splitting and report
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -18,25 +17,22 @@ from rsrepro.workspace import Workspace, default_workspace
 
 if TYPE_CHECKING:
     import pandas as pd
-    import torch
 
     from rsrepro.evaluation.evaluate import Evaluation
+    from rsrepro.evaluation.onnx_export import OnnxExport
     from rsrepro.evaluation.predict import Predictions
     from rsrepro.launch.launcher import LaunchSummary, TimeEstimate
-    from rsrepro.launch.resources import Diagnosis, Gpu
+    from rsrepro.launch.resources import Diagnosis
     from rsrepro.launch.slurm import MakeObserver, QueuedJob, Submission
-    from rsrepro.metrics.detections import Detections
     from rsrepro.metrics.scores import ScoredSubset, ScoringProtocol
-    from rsrepro.models.detector import Detector
     from rsrepro.models.listing import Listed
     from rsrepro.reports.audit import Finding
     from rsrepro.reports.write import Report
     from rsrepro.runs.merge import Merged
     from rsrepro.runs.requests import RunStatus
     from rsrepro.splits.make import MadeSplit
-    from rsrepro.splits.split import Split
     from rsrepro.studies.recipe import Value
-    from rsrepro.studies.request import Request, RunSpec
+    from rsrepro.studies.request import Request
     from rsrepro.studies.write import Starter
 
 __all__ = [
@@ -206,9 +202,8 @@ def plan_comparison(
 def plan_demo(*, workspace: AnyPath | None = None) -> Request:
     """Draw and split the demo's scenes, and decide which runs its study needs."""
     from rsrepro.datasets.synthetic import write_scenes
-    from rsrepro.splits.store import datasets_folder
 
-    scenes = datasets_folder(_open(workspace, create=True)) / "demo"
+    scenes = _open(workspace, create=True).datasets / "demo"
     write_scenes(scenes, DEMO_IMAGES, hard=True)
     split("demo", scenes, ratio=(1, 1), workspace=workspace)
     return plan(Path(__file__).parent / "studies" / "demo" / "demo.yaml", seeds=DEMO_SEEDS, workspace=workspace)
@@ -437,17 +432,14 @@ def predict(
         The paths that were written, and the files that could not be read.
     """
     from rsrepro.evaluation.predict import Predictor, find_images, predict_files
-    from rsrepro.launch.resources import working_gpu
-    from rsrepro.models.detector import place
     from rsrepro.runs.find import describe_run, find_run
 
     opened = _open(workspace)
     spec = find_run(opened, run, dataset=dataset, seed=seed)
     images = find_images([Path(source) for source in _listed(sources)])
-    detector = place(_load(opened, spec, protocol), _device(working_gpu(device)))
-    predictor = Predictor.of_run(opened, spec, detector, confidence, tile_px)
+    predictor = Predictor.of_run(opened, spec, protocol, device, confidence, tile_px)
     numbered = (opened.predictions / f"{spec.id}-{number}" for number in count(1))
-    folder = next(path for path in numbered if not path.exists()) if output is None else Path(output).expanduser()
+    folder = _path(output) or next(path for path in numbered if not path.exists())
     return predict_files(predictor, images, folder, describe_run(opened, spec), on_progress)
 
 
@@ -467,7 +459,13 @@ def evaluate(
     Args:
         target: A run, named as `predict` takes it, or the path of a file in COCO's results format.
         dataset: The split to score on. It must have the run's classes, in any order.
+        subset: val or test.
+        protocol: strict takes COCO's AP and a run's last epoch. paper takes Ultralytics 8.2's AP and its best epoch.
         seed: The run's seed. The default is the lowest.
+        device: As for `predict`.
+
+    Returns:
+        The scores, with notes on whatever makes them too high or too low.
     """
     from rsrepro.evaluation.evaluate import evaluate_file, evaluate_run
     from rsrepro.runs.find import find_run
@@ -480,28 +478,7 @@ def evaluate(
             raise UserError("--seed chooses a run, and does not apply to a file of detections.")
         return evaluate_file(opened, Path(target).expanduser(), info, subset, protocol)
     spec = find_run(opened, target, seed=seed, preferred_split_id=info.id)
-
-    def detect(split: Split) -> Detections:
-        from rsrepro.launch.resources import working_gpu
-        from rsrepro.studies.recipe import changed
-        from rsrepro.training.validation import detect_samples
-
-        detector, samples, gpu = _load(opened, spec, protocol), split.subsets[subset], working_gpu(device)
-        recipe = spec.recipe if gpu and gpu.has_half_precision else changed(spec.recipe, {"amp": False})
-        return detect_samples(detector, split.root, samples, recipe, split.info.pixels, _device(gpu), on_progress)
-
-    return evaluate_run(opened, spec, info, subset, protocol, detect, on_progress)
-
-
-@dataclass(frozen=True)
-class OnnxExport:
-    """What `export_onnx` wrote."""
-
-    path: Path
-    run: RunSpec
-    box_error_px: float  # The largest differences between onnxruntime and PyTorch.
-    score_error: float
-    description: str  # The run in words.
+    return evaluate_run(opened, spec, info, subset, protocol, device, on_progress)
 
 
 def export_onnx(
@@ -517,34 +494,11 @@ def export_onnx(
 
     `output` is a file or an existing folder, and by default the workspace's exports/. The rest is as for `predict`.
     """
-    from rsrepro.evaluation.formats import Outputs
-    from rsrepro.evaluation.onnx_export import write_onnx
-    from rsrepro.runs.find import describe_run, find_run
-    from rsrepro.splits.info import split_info
+    from rsrepro.evaluation.onnx_export import export_run
+    from rsrepro.runs.find import find_run
 
-    opened, path = _open(workspace), _path(output)
-    spec = find_run(opened, run, dataset=dataset, seed=seed)
-    if path is None or path.is_dir():
-        path = (path or opened.exports) / f"{spec.model.name}-{spec.id}-{protocol}.onnx"
-    description = describe_run(opened, spec)
-    metadata = {"run": description, "classes": split_info(opened, spec.split_id).classes}
-    errors = write_onnx(_load(opened, spec, protocol), spec.recipe.imgsz, path, metadata, Outputs(opened))
-    return OnnxExport(path, spec, *errors, description)
-
-
-def _load(workspace: Workspace, spec: RunSpec, protocol: ScoringProtocol) -> Detector:
-    from rsrepro.runs.trust import require_consent
-
-    require_consent(workspace, spec)
-    from rsrepro.training.checkpoint import load_trained
-
-    return load_trained(workspace, spec, protocol)
-
-
-def _device(gpu: Gpu | None) -> torch.device:
-    import torch
-
-    return torch.device(gpu.device if gpu else "cpu")
+    opened = _open(workspace)
+    return export_run(opened, find_run(opened, run, dataset=dataset, seed=seed), protocol, _path(output))
 
 
 def _path(given: AnyPath | None) -> Path | None:

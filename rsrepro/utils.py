@@ -12,7 +12,14 @@ OnProgress = Callable[[str, int, int], None]
 
 
 def counted(count: int, noun: str) -> str:
+    """Write a count with its noun, as in "1 run" and "1,200 runs"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def indented(lines: list[str], most: int) -> str:
+    """Write lines as an indented list for a message, and count those beyond the first `most`."""
+    rest = [f"... and {len(lines) - most:,} more"] if len(lines) > most else []
+    return "".join(f"\n  {line}" for line in lines[:most] + rest)
 
 
 def silent(task: str, done: int, total: int) -> None:

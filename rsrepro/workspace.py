@@ -11,15 +11,38 @@ FORMAT_VERSION = 2
 DEFAULT_WORKSPACE = Path("rsrepro-work")
 WORKSPACE_VARIABLE = "RSREPRO_WORKSPACE"
 _VERSION_FILE = "format-version"
-_FOLDERS = (
-    *("splits", "studies", "requests", "runs", "scenes", "code", "weights", "datasets"),
-    *("report", "exports", "predictions", "tensorboard", "slurm", "cache"),
-)
+
+
+class _Folder:
+    """A folder of the workspace, which has its attribute's name."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, workspace: "Workspace", owner: type) -> Path:
+        return workspace.root / self._name
 
 
 @dataclass(frozen=True)
 class Workspace:
+    """The paths of a workspace. docs/workspace.md says what each folder holds."""
+
     root: Path
+
+    splits = _Folder()
+    studies = _Folder()  # The study files that `compare` writes.
+    requests = _Folder()
+    runs = _Folder()
+    scenes = _Folder()  # The few validation images that figures show.
+    code = _Folder()  # The marks of the code that may be run, and copies to read of other code.
+    weights = _Folder()  # Pretrained weights, each file named by its SHA-256.
+    datasets = _Folder()  # Downloads, unpacked archives, tiles and the demo's scenes.
+    report = _Folder()
+    exports = _Folder()
+    predictions = _Folder()
+    tensorboard = _Folder()
+    slurm = _Folder()
+    cache = _Folder()  # The files that can be deleted and made again.
 
     @classmethod
     def open(cls, root: Path | str, *, create: bool = False, migrate: bool = True) -> "Workspace":
@@ -62,62 +85,9 @@ class Workspace:
         return self.results_only_mark.exists()
 
     @property
-    def splits(self) -> Path:
-        return self.root / "splits"
-
-    @property
-    def studies(self) -> Path:
-        """The study files that `compare` writes."""
-        return self.root / "studies"
-
-    @property
-    def requests(self) -> Path:
-        return self.root / "requests"
-
-    @property
-    def runs(self) -> Path:
-        return self.root / "runs"
-
-    @property
-    def code(self) -> Path:
-        """The marks of the code that may be run, and copies to read of other code."""
-        return self.root / "code"
-
-    @property
     def format_1_requests(self) -> Path:
         """The list of the requests that were made before consent to run code was recorded."""
         return self.code / "format-1-requests.txt"
-
-    @property
-    def scenes(self) -> Path:
-        """The few validation images that figures show."""
-        return self.root / "scenes"
-
-    @property
-    def weights(self) -> Path:
-        """Pretrained weights, each file named by its SHA-256."""
-        return self.root / "weights"
-
-    @property
-    def report(self) -> Path:
-        return self.root / "report"
-
-    @property
-    def exports(self) -> Path:
-        return self.root / "exports"
-
-    @property
-    def predictions(self) -> Path:
-        return self.root / "predictions"
-
-    @property
-    def slurm(self) -> Path:
-        return self.root / "slurm"
-
-    @property
-    def cache(self) -> Path:
-        """The files that can be deleted and made again."""
-        return self.root / "cache"
 
 
 def default_workspace() -> Path:
@@ -138,7 +108,7 @@ def _read_format(marker: Path) -> int:
 
 def _create(workspace: Workspace) -> None:
     root = workspace.root
-    taken = [name for name in _FOLDERS if (root / name).exists()]
+    taken = [name for name, value in vars(Workspace).items() if isinstance(value, _Folder) and (root / name).exists()]
     if taken and not workspace.exists:  # Another command may have made the workspace just now.
         raise UserError(
             f"{root} is not a workspace, and already holds {', '.join(taken)}, where rsrepro would write. "

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "rsrepro"
-ORDER = ["datasets", "splits", "catalog", "metrics", "studies", "runs", "models", "evaluation", "training", "launch"]
+ORDER = ["datasets", "splits", "catalog", "metrics", "studies", "runs", "models", "training", "launch", "evaluation"]
 ORDER += ["reports", "api", "cli", "__main__"]
 WITH_TORCH = {"models", "evaluation", "training", "launch"}
 SOURCES = {path.relative_to(PACKAGE).with_suffix("").parts: path for path in sorted(PACKAGE.rglob("*.py"))}

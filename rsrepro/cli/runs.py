@@ -18,7 +18,7 @@ from rsrepro.cli.common import (
     tally,
 )
 from rsrepro.errors import UserError
-from rsrepro.utils import counted
+from rsrepro.utils import counted, indented
 from rsrepro.workspace import DEFAULT_WORKSPACE, Workspace
 
 if TYPE_CHECKING:
@@ -28,9 +28,8 @@ if TYPE_CHECKING:
 
 MOST_LINES = 24  # For each request.
 MOST_DIFFERENCES = 4  # Between requests of one title.
+MOST_LISTED = 10  # Under each sentence about a merge.
 _URGENCY = ("failed", "damaged", "diverged", "running", "pending")
-
-MOST_LISTED = 10
 
 # What to say of each status, and whether to name the runs.
 _SENTENCES: dict["MergeStatus", tuple[str, bool]] = {
@@ -77,7 +76,7 @@ def _distinct_titles(requests: Sequence["Request"]) -> list[str]:
         facts = [_facts(requests[index]) for index in alike]
         for index, own in zip(alike, facts, strict=True):
             if differences := [fact for fact in own if not all(fact in other for other in facts)]:
-                more = ["..."] * (len(differences) > MOST_DIFFERENCES)
+                more = ["..."] if len(differences) > MOST_DIFFERENCES else []
                 titles[index] += f" ({', '.join(differences[:MOST_DIFFERENCES] + more)})"
     for alike in _groups(titles):
         for index in alike:
@@ -126,7 +125,6 @@ def merge(
     workspace: WorkspaceOption = DEFAULT_WORKSPACE,
 ) -> None:
     """Bring in runs that were trained elsewhere."""
-
     target = Workspace.open(workspace)
     with progress_bar() as on_progress:
         print_merged(api.merge(other, workspace=workspace, on_progress=on_progress))
@@ -135,22 +133,15 @@ def merge(
 
 
 def print_merged(merged: "Merged") -> None:
+    """Say what a merge did with the runs, and what it left out."""
     for status, (sentence, names_runs) in _SENTENCES.items():
         specs = merged.runs.get(status, [])
+        names = [f"{spec.id}  {spec.model.name}, seed {spec.seed}" for spec in specs] if names_runs else []
         if specs or status == "added":
-            console.print(sentence.format(counted(len(specs), "run")))
-        if names_runs:
-            _print_list([f"{spec.id}  {spec.model.name}, seed {spec.seed}" for spec in specs])
+            console.print(sentence.format(counted(len(specs), "run")) + indented(names, MOST_LISTED))
     if merged.damage:
-        console.print("Left out what is damaged there. If it was copied in part, copy it again and merge again:")
-        _print_list(merged.damage)
-
-
-def _print_list(lines: list[str]) -> None:
-    for line in lines[:MOST_LISTED]:
-        console.print(f"  {line}")
-    if len(lines) > MOST_LISTED:
-        console.print(f"  ... and {len(lines) - MOST_LISTED} more")
+        heading = "Left out what is damaged there. If it was copied in part, copy it again and merge again:"
+        console.print(heading + indented(merged.damage, MOST_LISTED))
 
 
 def doctor(
@@ -161,6 +152,6 @@ def doctor(
     faults = 0
     for topic, text, must_mend in api.doctor(devices=devices or (), workspace=workspace):
         faults += must_mend
-        console.print(f"{topic:11}{'MEND: ' * must_mend}{text}", style="red" if must_mend else None)
+        console.print(f"{topic:11}{'MEND: ' if must_mend else ''}{text}", style="red" if must_mend else None)
     console.print(f"{counted(faults, 'thing')} to mend." if faults else "Nothing to mend.", style="bold")
     raise typer.Exit(int(faults > 0))

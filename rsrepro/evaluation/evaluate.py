@@ -1,6 +1,6 @@
 """Score a finished run, or anybody's detections, on a split."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,6 +20,7 @@ from rsrepro.splits.info import SplitInfo, split_info
 from rsrepro.splits.overlap import shared_ground
 from rsrepro.splits.split import Split, take_fraction
 from rsrepro.splits.store import load_split, verify_content
+from rsrepro.studies.recipe import changed
 from rsrepro.studies.request import RunSpec
 from rsrepro.utils import MAX_DETECTIONS, OnProgress, silent
 from rsrepro.workspace import Workspace
@@ -75,19 +76,12 @@ def evaluate_run(
     info: SplitInfo,
     subset: ScoredSubset,
     protocol: ScoringProtocol,
-    detect: Callable[[Split], Detections],
+    device: str | None = None,
     on_progress: OnProgress = silent,
 ) -> Evaluation:
     """Score a finished run on a whole subset of any split that has its classes, in any order.
 
-    Args:
-        spec: The run.
-        info: The split to score on.
-        detect: Runs the protocol's checkpoint on `subset` of the split that it is given. It is not called where the
-            run has stored its detections, so on its own split a run needs no weights and gets its stored scores.
-
-    Returns:
-        The scores, with notes on whatever makes them too high or too low.
+    On its own split, a run's stored detections are scored. So it needs no weights there, and gets its stored scores.
     """
     trained_on = split_info(workspace, spec.split_id)
     class_ids = _class_ids(trained_on, info)
@@ -97,13 +91,35 @@ def evaluate_run(
         detections = stored_detections(RunFolder.of(workspace, spec.id), split, protocol, subset)
     if detections is None:
         verify_content(workspace, split, on_progress)
-        detections = detect(split)
+        detections = _detect(workspace, spec, split, subset, protocol, device, on_progress)
         detections = replace(detections, class_ids=class_ids[detections.class_ids])
     notes = [
         *_leak_notes(workspace, spec, split, subset, protocol, on_progress),
         *_limit_notes(spec, trained_on, split, subset),
     ]
     return _evaluation(f"Run {describe_run(workspace, spec)}", detections, split, subset, protocol, notes)
+
+
+def _detect(
+    workspace: Workspace,
+    spec: RunSpec,
+    split: Split,
+    subset: ScoredSubset,
+    protocol: ScoringProtocol,
+    device_name: str | None,
+    on_progress: OnProgress,
+) -> Detections:
+    """Detect as the run did in validation. Torch is imported here, since stored detections and files need none."""
+    import torch
+
+    from rsrepro.evaluation.predict import load_run
+    from rsrepro.launch.resources import working_gpu
+    from rsrepro.training.validation import detect_samples
+
+    detector, gpu = load_run(workspace, spec, protocol), working_gpu(device_name)
+    device = torch.device(gpu.device if gpu else "cpu")
+    recipe = spec.recipe if gpu and gpu.has_half_precision else changed(spec.recipe, {"amp": False})
+    return detect_samples(detector, split.root, split.subsets[subset], recipe, split.info.pixels, device, on_progress)
 
 
 def _load(workspace: Workspace, info: SplitInfo, subset: ScoredSubset) -> Split:

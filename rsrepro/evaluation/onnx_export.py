@@ -16,18 +16,27 @@ from torch import Tensor, nn
 from rsrepro.datasets.geometry import geometry_of
 from rsrepro.errors import UserError
 from rsrepro.evaluation.formats import Outputs
+from rsrepro.evaluation.predict import load_run
+from rsrepro.metrics.scores import ScoringProtocol
 from rsrepro.models.detector import DenseDetector, Detector
 from rsrepro.models.fuse import fused
+from rsrepro.runs.find import describe_run
+from rsrepro.splits.info import split_info
+from rsrepro.studies.request import RunSpec
+from rsrepro.workspace import Workspace
 
 BOX_TOLERANCE_PX = 0.5  # Rounding alone moves a barely trained network's boxes by up to 0.1 px.
 SCORE_TOLERANCE = 1e-3
 
 
-class Agreement(NamedTuple):
-    """The largest differences between onnxruntime and PyTorch."""
+class OnnxExport(NamedTuple):
+    """What `rsrepro export --onnx` wrote."""
 
-    box_error_px: float
+    path: Path
+    run: RunSpec
+    box_error_px: float  # The largest differences between onnxruntime and PyTorch.
     score_error: float
+    description: str  # The run in words.
 
 
 class _Decoded(nn.Module):
@@ -39,9 +48,19 @@ class _Decoded(nn.Module):
         return self.detector.decode(self.detector(images), (images.shape[2], images.shape[3]))
 
 
+def export_run(workspace: Workspace, spec: RunSpec, protocol: ScoringProtocol, path: Path | None) -> OnnxExport:
+    """Export a finished run to a file, or into a folder, which by default is the workspace's exports/."""
+    if path is None or path.is_dir():
+        path = (path or workspace.exports) / f"{spec.model.name}-{spec.id}-{protocol}.onnx"
+    description = describe_run(workspace, spec)
+    metadata = {"run": description, "classes": split_info(workspace, spec.split_id).classes}
+    errors = write_onnx(load_run(workspace, spec, protocol), spec.recipe.imgsz, path, metadata, Outputs(workspace))
+    return OnnxExport(path, spec, *errors, description)
+
+
 def write_onnx(
     detector: Detector, imgsz: int, path: Path, metadata: Mapping[str, object], outputs: Outputs
-) -> Agreement:
+) -> tuple[float, float]:
     """Export a detector, check the graph against PyTorch, and write it.
 
     The graph takes `images`, (1, 3, imgsz, imgsz) RGB in [0, 1]. It gives `scores`, (1, n, classes), and `boxes`,
@@ -52,7 +71,7 @@ def write_onnx(
         outputs: The writer, which refuses to replace a file of the user's.
 
     Returns:
-        The largest differences from PyTorch.
+        The largest differences from PyTorch, in a box's pixels and in a score.
     """
     outputs.check([path])
     if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
@@ -69,16 +88,15 @@ def write_onnx(
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     (got_boxes,), (got_scores,) = session.run(None, {"images": image.numpy()})
     corners = geometry_of(boxes).corners  # They turn an error in the angle into pixels.
-    errors = Agreement(
-        float(np.abs(corners(got_boxes) - corners(boxes)).max()), float(np.abs(got_scores - scores).max())
-    )
-    if not (errors.box_error_px <= BOX_TOLERANCE_PX and errors.score_error <= SCORE_TOLERANCE):
+    box_error_px = float(np.abs(corners(got_boxes) - corners(boxes)).max())
+    score_error = float(np.abs(got_scores - scores).max())
+    if not (box_error_px <= BOX_TOLERANCE_PX and score_error <= SCORE_TOLERANCE):
         raise UserError(
-            f"Nothing was written: the ONNX graph differs from PyTorch by up to {errors.box_error_px:.3g} px in boxes "
-            f"and {errors.score_error:.3g} in scores. A block that draws random numbers in evaluation mode does that."
+            f"Nothing was written: the ONNX graph differs from PyTorch by up to {box_error_px:.3g} px in boxes "
+            f"and {score_error:.3g} in scores. A block that draws random numbers in evaluation mode does that."
         )
     outputs.write(path, content)
-    return errors
+    return box_error_px, score_error
 
 
 def _serialised(network: nn.Module, image: Tensor, metadata: Mapping[str, object]) -> bytes:

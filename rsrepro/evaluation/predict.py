@@ -11,6 +11,7 @@ from statistics import median_low
 
 import cv2
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
@@ -21,16 +22,20 @@ from rsrepro.datasets.images import BadImage, inspect_images, pixels_for_predict
 from rsrepro.datasets.record import Pixels
 from rsrepro.errors import UserError
 from rsrepro.evaluation.formats import Outputs, coco_annotations, task1_files, task1_names
+from rsrepro.launch.resources import working_gpu
 from rsrepro.metrics.detections import Boxes, Detections
 from rsrepro.metrics.matching import find_pairs, nms
+from rsrepro.metrics.scores import ScoringProtocol
 from rsrepro.metrics.scoring import MERGE_IOU
-from rsrepro.models.detector import Detector
+from rsrepro.models.detector import Detector, place
 from rsrepro.models.inference import detect_images
 from rsrepro.models.nms import MIN_CONFIDENCE
+from rsrepro.runs.trust import require_consent
 from rsrepro.splits.export import coco_document
 from rsrepro.splits.info import split_info
 from rsrepro.splits.store import load_split
 from rsrepro.studies.request import RunSpec
+from rsrepro.training.checkpoint import load_trained
 from rsrepro.utils import OnProgress, silent
 from rsrepro.workspace import Workspace
 
@@ -79,13 +84,17 @@ class Predictor:
 
     @classmethod
     def of_run(
-        cls, workspace: Workspace, spec: RunSpec, detector: Detector, min_confidence: float, tile_px: int | None
+        cls,
+        workspace: Workspace,
+        spec: RunSpec,
+        protocol: ScoringProtocol,
+        device: str | None,
+        min_confidence: float,
+        tile_px: int | None,
     ) -> "Predictor":
-        """Make a run's predictor.
+        """Load a run's predictor. `api.predict` describes the arguments.
 
-        Args:
-            tile_px: The side of a tile, or 0 for no tiling. With None, an image that is larger than every training
-                image is cut into tiles of their median size.
+        If `tile_px` is None, an image that is larger than every training image is cut into tiles of their median size.
         """
         if not MIN_CONFIDENCE <= min_confidence <= 1:
             raise UserError(f"The confidence must lie between {MIN_CONFIDENCE} and 1, not {min_confidence}.")
@@ -96,6 +105,8 @@ class Predictor:
             whole_up_to_px = tile_px or math.inf
         else:
             raise UserError(f"A tile must be {SMALLEST_TILE_PX} px or more, or 0 for no tiling, not {tile_px}.")
+        detector, gpu = load_run(workspace, spec, protocol), working_gpu(device)
+        place(detector, torch.device(gpu.device if gpu else "cpu"))
         info, imgsz = split_info(workspace, spec.split_id), spec.recipe.imgsz
         return cls(
             detector, info.classes, imgsz, min_confidence, tile_px, whole_up_to_px, info.pixels, Outputs(workspace)
@@ -113,6 +124,12 @@ class Predictor:
             if len(windows) > 1:
                 on_progress("Tiles", len(found), len(windows))
         return windows, found
+
+
+def load_run(workspace: Workspace, spec: RunSpec, protocol: ScoringProtocol) -> Detector:
+    """Load a finished run's detector on the CPU, once the user has allowed any code that it holds."""
+    require_consent(workspace, spec)
+    return load_trained(workspace, spec, protocol)
 
 
 def find_images(sources: Sequence[Path]) -> dict[str, Path]:

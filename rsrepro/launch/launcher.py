@@ -241,7 +241,7 @@ class _ScratchWorkspace(Workspace):
     scratch: Path
 
     @property
-    def runs(self) -> Path:
+    def runs(self) -> Path:  # type: ignore[override]
         return self.scratch
 
 

@@ -9,6 +9,7 @@ from rsrepro.errors import UserError
 from rsrepro.runs.folder import list_runs
 from rsrepro.splits.info import find_split, split_info
 from rsrepro.studies.request import RunSpec
+from rsrepro.utils import indented
 from rsrepro.workspace import Workspace
 
 MAX_LISTED = 30
@@ -51,18 +52,19 @@ def find_run(
     split_id = find_split(workspace, dataset).id if dataset else None
     matches = [spec for spec in named if split_id in (None, spec.split_id) and seed in (None, spec.seed)]
     if not matches:
-        raise UserError(f"No finished run of {run} has that split and seed. It has:\n{_listing(workspace, named)}")
+        raise UserError(f"No finished run of {run} has that split and seed. It has:{_listing(workspace, named)}")
     matches = [spec for spec in matches if spec.split_id == preferred_split_id] or matches
     lowest_seeds: dict[str, RunSpec] = {}
     for spec in sorted(matches, key=lambda spec: spec.seed):
         lowest_seeds.setdefault(spec.variant_id, spec)
     candidates = list(lowest_seeds.values())
     if len(candidates) > 1:
-        raise UserError(f"{run} fits several runs. Give the id of one instead:\n{_listing(workspace, candidates)}")
+        raise UserError(f"{run} fits several runs. Give the id of one instead:{_listing(workspace, candidates)}")
     return candidates[0]
 
 
 def describe_run(workspace: Workspace, spec: RunSpec) -> str:
+    """Name a run by its id, model, split and seed."""
     return f"{spec.id} ({spec.model.name} on {split_info(workspace, spec.split_id).name}, seed {spec.seed})"
 
 
@@ -70,7 +72,7 @@ def _listing(workspace: Workspace, specs: Sequence[RunSpec]) -> str:
     """List the runs one to a line, with the recipe's values where they differ."""
     varying = [key for key, value in specs[0].recipe if any(getattr(spec.recipe, key) != value for spec in specs)]
     lines = [
-        f"  {describe_run(workspace, spec)}" + "".join(f" {key}={getattr(spec.recipe, key)}" for key in varying)
-        for spec in specs[:MAX_LISTED]
+        describe_run(workspace, spec) + "".join(f" {key}={getattr(spec.recipe, key)}" for key in varying)
+        for spec in specs
     ]
-    return "\n".join(lines + [f"  and {len(specs) - MAX_LISTED} more"] * (len(specs) > MAX_LISTED))
+    return indented(lines, MAX_LISTED)

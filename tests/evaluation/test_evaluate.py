@@ -32,6 +32,19 @@ def run(workspace, split):
     return finished_run(workspace, split)
 
 
+@pytest.fixture
+def detect_with(monkeypatch):
+    """Put a function from samples to detections in the place of the run's network."""
+
+    def use(detect):
+        monkeypatch.setattr("rsrepro.evaluation.predict.load_trained", lambda *_: None)
+        monkeypatch.setattr(
+            "rsrepro.training.validation.detect_samples", lambda _, root, samples, *rest: detect(samples)
+        )
+
+    return use
+
+
 def eval_file(workspace, path, content, *options, dataset="d"):
     path.write_text(content if isinstance(content, str) else json.dumps(content), encoding="utf-8-sig")
     return rsrepro("eval", path, "--dataset", dataset, "--workspace", workspace.root, *options)
@@ -95,15 +108,16 @@ def test_a_run_gets_its_stored_scores_on_its_own_split_without_weights(workspace
     assert ("chose the checkpoint" in text) == (protocol == "paper" and subset == "val")
 
 
-def test_classes_are_matched_by_name_and_trained_images_are_counted(workspace, split, run):
+def test_classes_are_matched_by_name_and_trained_images_are_counted(workspace, split, run, detect_with):
     other = small_split(workspace, "turned", CLASSES[1:] + CLASSES[:1], seed=1)
     own = {sample.sha256: sample for sample in split.samples}
 
-    def perfect(scored):
-        labels = Labels.of([own[sample.sha256] for sample in scored.val])  # With the run's class numbers.
+    def perfect(samples):
+        labels = Labels.of([own[sample.sha256] for sample in samples])  # With the run's class numbers.
         return Detections(labels.image_index, labels.class_ids, labels.boxes, labels.boxes[:, 0] * 0 + 1)
 
-    result = evaluate_run(workspace, run[1], other.info, "val", "strict", perfect)
+    detect_with(perfect)
+    result = evaluate_run(workspace, run[1], other.info, "val", "strict")
     trained = sum(own[sample.sha256] in split.train for sample in other.val)
     assert other.info.classes != split.info.classes and trained
     assert result.scores.map50_95 == 1
@@ -112,15 +126,16 @@ def test_classes_are_matched_by_name_and_trained_images_are_counted(workspace, s
 
     moved = split.root.rename(split.root.with_name("moved"))
     try:
-        notes = evaluate_run(workspace, run[1], other.info, "val", "strict", perfect).notes
+        notes = evaluate_run(workspace, run[1], other.info, "val", "strict").notes
     finally:
         moved.rename(split.root)  # The other tests share this split.
     assert notes[0] == result.notes[0] and "only bytes and names were compared" in notes[1]
 
 
-def test_a_run_on_a_fraction_is_scored_on_the_whole_subset(workspace, split):
+def test_a_run_on_a_fraction_is_scored_on_the_whole_subset(workspace, split, detect_with):
+    detect_with(imperfect)
     folder, spec = finished_run(workspace, split, fraction=0.5, max_det=1)
-    result = evaluate_run(workspace, spec, split.info, "val", "strict", lambda scored: imperfect(scored.val))
+    result = evaluate_run(workspace, spec, split.info, "val", "strict")
     assert result.scores != folder.result().scores["strict"]
     assert "cannot reach full recall" in result.notes[0] and "are on 0.5 of these images" in result.notes[1]
 
@@ -129,7 +144,7 @@ def test_a_split_that_cannot_be_scored_is_refused(workspace, run, tmp_path):
     write_yolo(tmp_path, make_scenes(("ship", "Plane")), ("ship", "Plane"))
     info = make_split(workspace, "others", tmp_path).split.info
     with pytest.raises(UserError, match=r"Only the run has 'plane', '\[b\]tank'. Only others has 'Plane'"):
-        evaluate_run(workspace, run[1], info, "val", "strict", None)
+        evaluate_run(workspace, run[1], info, "val", "strict")
     assert (
         "no test subset" in eval_file(workspace, tmp_path / "a.json", [], "--subset", "test", dataset="others").output
     )
@@ -147,4 +162,4 @@ def test_an_oriented_tiled_split_takes_polygons_and_scores_whole_scenes(workspac
     assert ours["map50_95"] == ours["whole_scenes"]["map50_95"] == 1
     assert "four corners" in eval_file(workspace, tmp_path / "found.json", [ENTRY], dataset="dota").output
     with pytest.raises(UserError, match="without --oriented"):
-        evaluate_run(workspace, run[1], dota.info, "val", "strict", None)
+        evaluate_run(workspace, run[1], dota.info, "val", "strict")

@@ -127,7 +127,7 @@ def test_a_run_is_scored_in_half_precision_only_where_the_card_has_it(tmp_path, 
     _, spec = finished_run(workspace, small_split(workspace, "own"), amp=True)
     small_split(workspace, "other", seed=1)
     monkeypatch.setattr(resources, "working_gpu", lambda _: Gpu("cuda:0", card, 10**10))
-    monkeypatch.setattr("rsrepro.training.checkpoint.load_trained", lambda *_: None)
+    monkeypatch.setattr("rsrepro.evaluation.predict.load_trained", lambda *_: None)
     monkeypatch.setattr("rsrepro.training.validation.detect_samples", detect_samples)
     api.evaluate(spec.id, "other", workspace=workspace.root)
     assert used == [amp]

@@ -172,14 +172,14 @@ def test_a_tensor_in_a_users_plain_attribute_follows_the_network_to_its_device(c
 
     workspace, request, (first, _) = copy
     devices = []
-    for module in ("training.checkpoint", "launch.measure"):
+    for module in ("evaluation.predict", "launch.measure"):
         monkeypatch.setattr(f"rsrepro.{module}.load_trained", load_with_gate)
     monkeypatch.setattr("rsrepro.launch.measure.heatmap", note_device)
     (first.path / "last-heatmaps.npz").unlink()
     measure(workspace, request, "meta")  # It stands in for a GPU.
     assert set(devices) == {"meta"}
 
-    monkeypatch.setattr("rsrepro.launch.resources.working_gpu", lambda _: Gpu("meta", "", 0))
+    monkeypatch.setattr("rsrepro.evaluation.predict.working_gpu", lambda _: Gpu("meta", "", 0))
     monkeypatch.setattr("rsrepro.evaluation.predict.predict_files", lambda predictor, *_: predictor.detector)
     assert api.predict(first.id, workspace.root / "images", workspace=workspace.root).gate.table.is_meta
 
