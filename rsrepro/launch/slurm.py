@@ -17,8 +17,7 @@ from rsrepro.errors import UserError
 from rsrepro.launch.launcher import Launcher
 from rsrepro.launch.options import DEFAULT_SLURM_MEMORY, LaunchOptions, Observer, SlurmOptions
 from rsrepro.launch.pool import Stopped
-from rsrepro.records import Record
-from rsrepro.runs.checksummed_json import read_checksummed, write_checksummed
+from rsrepro.records import Record, read_checksummed, write_checksummed
 from rsrepro.runs.folder import RunFolder
 from rsrepro.runs.requests import RunStatus, save_request, statuses
 from rsrepro.studies.request import Request

@@ -8,8 +8,7 @@ from typing import Literal, get_args
 
 from rsrepro.files import file_sha256, is_locked, try_lock
 from rsrepro.metrics.scores import PROTOCOLS, ScoredSubset, ScoringProtocol
-from rsrepro.records import Record
-from rsrepro.runs.checksummed_json import RecordT, intact_json, read_checksummed, write_checksummed
+from rsrepro.records import Record, RecordT, intact_json, read_checksummed, write_checksummed
 from rsrepro.runs.results import Analysis, Cost, Failure, Progress, Result
 from rsrepro.studies.request import RunSpec
 from rsrepro.workspace import Workspace

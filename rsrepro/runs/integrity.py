@@ -14,9 +14,8 @@ from rsrepro.errors import UserError
 from rsrepro.files import file_sha256
 from rsrepro.metrics.detections import UNREADABLE_ARRAYS
 from rsrepro.metrics.scores import PROTOCOLS
-from rsrepro.records import Record
+from rsrepro.records import Record, arrays_checksum, arrays_sha256, read_checksummed
 from rsrepro.runs.analysis import Analyses
-from rsrepro.runs.checksummed_json import arrays_checksum, arrays_sha256, read_checksummed
 from rsrepro.runs.folder import RunFolder
 from rsrepro.runs.results import Analysis, Cost, Progress, Result
 from rsrepro.runs.scenes import SceneFolder

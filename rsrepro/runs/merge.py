@@ -17,9 +17,8 @@ from typing import Literal
 from rsrepro.errors import UserError
 from rsrepro.files import file_sha256, replacing, write_atomically
 from rsrepro.metrics.scores import PROTOCOLS
-from rsrepro.records import Record
+from rsrepro.records import Record, intact_json, read_checksummed, write_checksummed
 from rsrepro.runs.analysis import Analyses
-from rsrepro.runs.checksummed_json import intact_json, read_checksummed, write_checksummed
 from rsrepro.runs.folder import SCORINGS, RunFolder, list_runs
 from rsrepro.runs.integrity import (
     checkpoint_steps,

@@ -13,8 +13,7 @@ from rsrepro.datasets.record import Sample
 from rsrepro.files import replacing
 from rsrepro.metrics.detections import UNREADABLE_ARRAYS, Labels
 from rsrepro.metrics.scores import ScoringProtocol
-from rsrepro.records import Record
-from rsrepro.runs.checksummed_json import read_checksummed, write_checksummed
+from rsrepro.records import Record, read_checksummed, write_checksummed
 from rsrepro.runs.folder import RunFolder
 from rsrepro.studies.request import RunSpec
 from rsrepro.studies.study import SceneKind

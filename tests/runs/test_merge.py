@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 from benchmarks.kills import make_workspace
 from rsrepro.files import write_atomically
 from rsrepro.metrics.scores import PROTOCOLS
-from rsrepro.runs.checksummed_json import arrays_checksum, arrays_sha256, write_checksummed
+from rsrepro.records import arrays_checksum, arrays_sha256, write_checksummed
 from rsrepro.runs.folder import list_runs
 from rsrepro.runs.integrity import checkpoint_steps
 from rsrepro.runs.merge import export_results
