@@ -23,8 +23,7 @@ from rsrepro.models.detector import place
 from rsrepro.models.inference import TIMED_IMAGES, deployed, precision, prepare_images, resized_size, time_in_turns
 from rsrepro.models.size import Size, measure_size
 from rsrepro.models.yolo import YoloDetector
-from rsrepro.runs.folder import RunFolder
-from rsrepro.runs.results import Cost
+from rsrepro.runs.folder import Cost, RunFolder
 from rsrepro.runs.scenes import SceneFolder, Scenes, choose_scenes, load_heatmaps, save_heatmaps
 from rsrepro.splits.info import split_command
 from rsrepro.splits.split import Split, take_fraction

@@ -11,8 +11,7 @@ from rsrepro.launch import tasks
 from rsrepro.launch.options import ActiveCohort, JobProgress, Observer
 from rsrepro.launch.pool import Event, Stop, Worker, WorkerPool
 from rsrepro.launch.workload import PendingRun, cost_left, longest_share
-from rsrepro.runs.folder import FINAL_STATES, LOCK_TIMEOUT_SECONDS, RunFolder
-from rsrepro.runs.results import Progress
+from rsrepro.runs.folder import FINAL_STATES, LOCK_TIMEOUT_SECONDS, Progress, RunFolder
 from rsrepro.training.job import Outcome, Resources
 from rsrepro.workspace import Workspace
 

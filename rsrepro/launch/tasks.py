@@ -13,8 +13,7 @@ import psutil
 
 from rsrepro.launch.worker import Channel, release_freed_memory
 from rsrepro.launch.workload import ResourceEstimate
-from rsrepro.runs.folder import FINAL_STATES, RunFolder
-from rsrepro.runs.results import Progress
+from rsrepro.runs.folder import FINAL_STATES, Progress, RunFolder
 from rsrepro.splits.info import SplitInfo
 from rsrepro.studies.request import Request, RunSpec
 from rsrepro.training.job import Outcome, Resources

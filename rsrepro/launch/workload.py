@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from rsrepro.launch.options import LaunchOptions
+from rsrepro.runs.folder import Progress
 from rsrepro.runs.requests import RunStatus
-from rsrepro.runs.results import Progress
 from rsrepro.splits.info import SplitInfo
 from rsrepro.studies.recipe import Recipe
 from rsrepro.studies.request import Request, RunSpec

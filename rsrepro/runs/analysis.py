@@ -15,8 +15,7 @@ from rsrepro.metrics.error_kinds import lost_map50
 from rsrepro.metrics.matching import Matching
 from rsrepro.metrics.scores import ScoredSubset, Scores, ScoringProtocol
 from rsrepro.metrics.scoring import RULES, accuracy, compare, score_whole_scenes, summarise
-from rsrepro.runs.folder import RunFolder
-from rsrepro.runs.results import Analysis
+from rsrepro.runs.folder import Analysis, RunFolder
 from rsrepro.splits.split import Split, take_fraction
 from rsrepro.splits.store import load_split
 from rsrepro.studies.request import RunSpec

@@ -16,8 +16,7 @@ from rsrepro.metrics.detections import UNREADABLE_ARRAYS
 from rsrepro.metrics.scores import PROTOCOLS
 from rsrepro.records import Record, arrays_checksum, arrays_sha256, read_checksummed
 from rsrepro.runs.analysis import Analyses
-from rsrepro.runs.folder import RunFolder
-from rsrepro.runs.results import Analysis, Cost, Progress, Result
+from rsrepro.runs.folder import Analysis, Cost, Progress, Result, RunFolder
 from rsrepro.runs.scenes import SceneFolder
 from rsrepro.studies.request import RunSpec
 

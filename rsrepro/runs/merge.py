@@ -19,7 +19,7 @@ from rsrepro.files import file_sha256, replacing, write_atomically
 from rsrepro.metrics.scores import PROTOCOLS
 from rsrepro.records import Record, intact_json, read_checksummed, write_checksummed
 from rsrepro.runs.analysis import Analyses
-from rsrepro.runs.folder import SCORINGS, RunFolder, list_runs
+from rsrepro.runs.folder import SCORINGS, Result, RunFolder, list_runs
 from rsrepro.runs.integrity import (
     checkpoint_steps,
     damaged_files,
@@ -28,7 +28,6 @@ from rsrepro.runs.integrity import (
     whole_scene_files,
 )
 from rsrepro.runs.requests import SavedRequest, request_files, store_request
-from rsrepro.runs.results import Result
 from rsrepro.runs.scenes import SceneFolder
 from rsrepro.splits.store import copy_split
 from rsrepro.studies.request import Request, RunSpec

@@ -12,8 +12,7 @@ from rsrepro.launch.pool import Event, Stop
 from rsrepro.launch.scheduler import Scheduler
 from rsrepro.launch.tasks import BrokenGpu
 from rsrepro.launch.workload import ModelProfile, PendingRun, ResourceEstimate, cpu_jobs, gpu_jobs
-from rsrepro.runs.folder import RunFolder
-from rsrepro.runs.results import Progress
+from rsrepro.runs.folder import Progress, RunFolder
 from rsrepro.studies.recipe import Recipe
 from rsrepro.studies.request import RunSpec
 from rsrepro.training.job import Outcome, Resources

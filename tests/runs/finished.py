@@ -6,8 +6,7 @@ from rsrepro.catalog.names import resolve_model
 from rsrepro.metrics.detections import Detections, Labels
 from rsrepro.metrics.scores import PROTOCOLS
 from rsrepro.runs.analysis import store_scores
-from rsrepro.runs.folder import RunFolder
-from rsrepro.runs.results import Result
+from rsrepro.runs.folder import Result, RunFolder
 from rsrepro.splits.make import make_split
 from rsrepro.splits.split import take_fraction
 from rsrepro.studies.recipe import Recipe

@@ -17,9 +17,8 @@ from rsrepro.errors import UserError, explain
 from rsrepro.files import write_atomically
 from rsrepro.launch.launcher import Launcher
 from rsrepro.records import Record
-from rsrepro.runs.folder import RunFolder
+from rsrepro.runs.folder import Progress, RunFolder
 from rsrepro.runs.requests import list_requests, request_files, save_request, standing_requests
-from rsrepro.runs.results import Progress
 from rsrepro.workspace import Workspace
 from tests.cli.invoking import rsrepro
 from tests.reports.fabricate import ask, diverge, finish, make_workspace
