@@ -59,24 +59,24 @@ def list_models(paper: str | None = None, on_progress: OnProgress = silent) -> l
 
 
 def built_in_models(papers: Sequence[Study]) -> dict[str, ModelSpec]:
+    """Return the papers' rows, and then each other built-in module on YOLOv8n, by name."""
     specs = {name: spec for study in papers for name, spec in study.models.items()}
     return specs | {spec.name: spec for spec in (resolve_model(entry.name) for entry in ENTRIES)}
 
 
 def size_of(spec: ModelSpec) -> Size:
-    """Return a model's size for 20 classes at 640 px."""
+    """Return a model's size for 20 classes at 640 px, from sizes.json if that has it."""
     identity, *size = recorded_sizes().get(spec.name, [""])
     return Size(*size) if identity == digest(spec.identity()) else measured_size(spec)
 
 
 def measured_size(spec: ModelSpec) -> Size:
-    import torch
-
+    """Build a model for 20 classes, and measure it at 640 px."""
     from rsrepro.models.build import build_detector
+    from rsrepro.models.isolation import forked_generators
     from rsrepro.models.size import measure_size
 
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)  # A two-stage detector's number of regions depends on its weights.
+    with forked_generators():
         return measure_size(build_detector(spec, CLASSES, Recipe(imgsz=IMGSZ)), IMGSZ)
 
 

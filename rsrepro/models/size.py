@@ -5,10 +5,10 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
-import torchvision  # noqa: F401  Registers the deformable convolution.
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
+from torchvision.models.detection.rpn import RegionProposalNetwork
 
 from rsrepro.errors import UserError
 from rsrepro.models.detector import DenseDetector, Detector
@@ -25,6 +25,9 @@ def measure_size(detector: Detector, imgsz: int = 640) -> Size:
     """Count the parameters, and the GFLOPs of the fused detector on one (3, imgsz, imgsz) image."""
     deployed = fused(detector)
     params = count_params(deployed)
+    for module in deployed.modules():
+        if isinstance(module, RegionProposalNetwork):  # Keep the full number of regions, whatever the weights propose.
+            module.nms_thresh, module.min_size = 1.0, 0.0
 
     def flops(network: Detector, device: str) -> int:
         def run() -> None:
