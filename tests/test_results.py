@@ -2,7 +2,7 @@ import shutil
 from pathlib import Path
 
 from rsrepro import api
-from rsrepro.reports.gather import gather
+from rsrepro.reports.experiment import list_experiments
 from rsrepro.workspace import Workspace
 
 ROOT = Path(__file__).parents[1]
@@ -22,5 +22,5 @@ def test_the_published_tables_are_what_the_published_runs_give(tmp_path):
 
 
 def test_requests_of_the_first_release_are_judged_by_todays_knowledge_of_the_paper():
-    of_ffr = [each for each in gather(Workspace.open(ROOT / "results")) if each.study.name == "ffr"]
+    of_ffr = [each for each in list_experiments(Workspace.open(ROOT / "results")) if each.study.name == "ffr"]
     assert {(each.study.published_runs, each.is_outdated) for each in of_ffr} == {(5, False)}

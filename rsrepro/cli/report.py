@@ -9,12 +9,11 @@ from rich.text import Text
 
 from rsrepro import api
 from rsrepro.cli.common import ProtocolName, WorkspaceOption, console, progress_bar
-from rsrepro.reports.render.table import TO_FILL, Cell, PrintedTable, one_line
+from rsrepro.reports.render.table import TO_FILL, Cell, Chapter, PrintedTable, one_line
 from rsrepro.workspace import DEFAULT_WORKSPACE
 
 if TYPE_CHECKING:
     from rsrepro.metrics.scores import ScoringProtocol
-    from rsrepro.reports.render.table import Chapter
     from rsrepro.reports.write import Report
 
 
@@ -60,18 +59,18 @@ def print_report(written: "Report") -> None:
     console.print(f"Everything: {written.index}")
 
 
-def _print_chapter(chapter: "Chapter") -> None:
+def _print_chapter(chapter: Chapter) -> None:
     console.print(one_line(chapter.title), style="bold underline")
-    console.print(chapter.progress + "\n" * bool(chapter.progress))
+    console.print(f"{chapter.progress}\n" if chapter.progress else "")
     for table in filter(None, [chapter.main_table, chapter.verdicts]):
-        print_table(table)
+        _print_table(table)
     for sentence in chapter.summary:
         console.print(one_line(sentence), style="bold")
     for sentence in chapter.limits:
         console.print(one_line(sentence))
 
 
-def print_table(table: PrintedTable) -> None:
+def _print_table(table: PrintedTable) -> None:
     head = [Text(one_line(column.full_title), "bold") for column in table.columns]
     sections = [[[_text(table, cell) for cell in row] for row in section.rows] for section in table.sections]
     lines = [head, *(row for rows in sections for row in rows)]
@@ -92,7 +91,7 @@ def print_table(table: PrintedTable) -> None:
                 console.print(_line(row, part))
         console.print(rule)
     for mark, note in table.notes_below:
-        console.print(f"({mark}) " * bool(mark) + one_line(note), style="dim")
+        console.print(f"({mark}) {one_line(note)}" if mark else one_line(note), style="dim")
     if table.commands:
         console.print("\n  ".join([TO_FILL, *table.commands]))
     console.print()

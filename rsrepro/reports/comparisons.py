@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from itertools import product
 
 import numpy as np
 
 from rsrepro.catalog.entry import Entry
 from rsrepro.reports import formatting
-from rsrepro.reports.experiment import Experiment
-from rsrepro.reports.frame import RowRuns
+from rsrepro.reports.experiment import Experiment, RowRuns
 from rsrepro.reports.statistics import (
     FEWEST_SEEDS,
     Answer,
@@ -21,13 +21,15 @@ from rsrepro.reports.statistics import (
     does_it_help,
     effective_scenes,
     holm,
+    mean_std,
     paired_difference,
-    summarize,
+    seeds_to_decide,
 )
 from rsrepro.splits.info import SplitInfo
 from rsrepro.studies.load import PAPERS
 from rsrepro.studies.recipe import changed
 from rsrepro.studies.study import AccuracyMetric, Published, Row, Study, Table
+from rsrepro.utils import counted
 
 JUDGED_METRICS: tuple[AccuracyMetric, ...] = ("map50", "map50_95")
 
@@ -54,38 +56,46 @@ class Comparison:
     why_no_verdict: str = ""  # As a clause, wherever a stable row's published gain in mAP has no verdict.
 
     @property
+    def model(self) -> str:
+        return self.row.model
+
+    @property
+    def baseline(self) -> str:
+        return self.table.baseline
+
+    @property
     def is_baseline(self) -> bool:
-        return self.row.model == self.table.baseline
+        return self.model == self.baseline
 
     @property
     def is_judged(self) -> bool:
-        """Whether it gets an answer: only a gain in mAP over all classes does."""
+        """Say whether it gets an answer. Only a gain in mAP over all classes does."""
         return not self.is_baseline and self.metric in JUDGED_METRICS and self.class_name is None
 
     @property
     def is_claim(self) -> bool:
-        """Whether it gets a verdict too, because such a gain was published."""
+        """Say whether it gets a verdict too, because such a gain was published."""
         return self.is_judged and self.published_gain is not None
 
     @property
     def key(self) -> tuple[str, str, str, AccuracyMetric]:
         """Return what is compared, which several tables may have in common."""
-        return self.row.model, self.table.baseline, self.dataset, self.metric
+        return self.model, self.baseline, self.dataset, self.metric
 
 
 def headline_gains(experiment: Experiment) -> list[Comparison]:
     """Return each row's gain in mAP50 and mAP50:95, from the first table that has it."""
     gains: dict[object, Comparison] = {}
-    for table in (view for own in experiment.tables for view in _views(experiment.study, own)):
-        for dataset in experiment.datasets(table):
-            for metric in (metric for metric in JUDGED_METRICS if metric in table.columns):
-                for each in compare(experiment, table, dataset, metric):
+    for table in (judged for own in experiment.tables for judged in _as_judged(experiment.study, own)):
+        for dataset, metric in product(experiment.datasets(table), JUDGED_METRICS):
+            if metric in table.columns:
+                for each in compare_rows(experiment, table, dataset, metric):
                     if not each.is_baseline:
                         gains.setdefault(each.key, each)
     return list(gains.values())
 
 
-def compare(
+def compare_rows(
     experiment: Experiment, table: Table, dataset: str, metric: AccuracyMetric, *, by_class: bool = False
 ) -> list[Comparison]:
     """Compare each row of a table with its baseline, in one metric on one dataset.
@@ -101,7 +111,7 @@ def compare(
     for class_name in class_names(experiment, table) if by_class else [None]:
         base = table.published(table.baseline_row, dataset, metric, class_name)
         for row in table.rows:
-            ours = summarize(experiment.scores(row.model, dataset, metric, class_name=class_name).values())
+            ours = mean_std(experiment.scores(row.model, dataset, metric, class_name=class_name).values())
             if ours is None and (by_class or not experiment.runs(row.model, dataset).seeds("diverged")):
                 continue
             published = table.published(row, dataset, metric, class_name)
@@ -115,6 +125,12 @@ def compare(
     gains = [each.gain for each in comparisons]
     corrected = holm([gain.new_images_p_value or gain.p_value if gain else None for gain in gains])
     return [_judged(experiment, replace(each, p_holm=p)) for each, p in zip(comparisons, corrected, strict=True)]
+
+
+def what_would_decide(experiment: Experiment, gain: Estimate) -> str:
+    """Say whether an undecided gain needs more seeds or more images."""
+    seeds = seeds_to_decide(gain, experiment.study.worthwhile / 100)
+    return f"more seeds, about {seeds} in all" if seeds else "more images"
 
 
 def gain_over(
@@ -140,10 +156,8 @@ def with_sample_noise(
         return estimate
     replicates = np.array([getattr(each, metric) for each in used]).reshape(len(weights), len(seeds), -1)
     # A class that no run ever finds scores zero in every draw, so its rarity adds no noise.
-    found = [
-        count for c, count in enumerate(used[0].class_scenes) if any(any(each.precision[c] or ()) for each in used)
-    ]
-    scenes = effective_scenes(used[0].scenes, found)
+    found = {index for each in used for index, curve in enumerate(each.precision) if curve and any(curve)}
+    scenes = effective_scenes(used[0].scenes, (n for index, n in enumerate(used[0].class_scenes) if index in found))
     return estimate.with_replicates(np.tensordot(list(weights.values()), replicates, 1), scenes)
 
 
@@ -201,8 +215,8 @@ def equal_weights_warnings(experiment: Experiment, models: Iterable[str] | None 
     """Name the rows and seeds that ended with equal weights, in a sentence for each set. `models` narrows them."""
     chosen = set(experiment.models if models is None else models)
     seeds: dict[tuple[str, tuple[str, ...]], set[int]] = defaultdict(set)
-    for alike in experiment.equal_weights:
-        seeds[alike[0][1], tuple(dict.fromkeys(model for model, _, _ in alike))].update(seed for _, _, seed in alike)
+    for equal in experiment.equal_weights:
+        seeds[equal.dataset, tuple(dict.fromkeys(equal.models))].update(equal.seeds)
     return [
         f"Warning: {formatting.listed(map(experiment.name, rows))} ended with equal weights in "
         f"{formatting.named_seeds(found)} on {experiment.dataset_label(dataset)}, so "
@@ -212,8 +226,8 @@ def equal_weights_warnings(experiment: Experiment, models: Iterable[str] | None 
     ]
 
 
-def _views(study: Study, table: Table) -> list[Table]:
-    """Return a table as it is judged.
+def _as_judged(study: Study, table: Table) -> list[Table]:
+    """Return a table as it is judged, which for most is the table itself.
 
     The table of the control and the readings is judged twice: against the baseline, where each reading stands for the
     published model, and against the control.
@@ -224,10 +238,10 @@ def _views(study: Study, table: Table) -> list[Table]:
     source = next((own for own in study.tables if own.datasets == table.datasets and own.rows), table)
     published = {row.model: row.published for row in source.rows if row.model in (study.baseline, *study.readings)}
     rows = [r.model_copy(update={"published": published.get(originals.get(r.model, r.model), {})}) for r in table.rows]
-    views = [table.model_copy(update={"rows": rows, "baseline": study.baseline, "printed_as": source.printed_as})]
+    tables = [table.model_copy(update={"rows": rows, "baseline": study.baseline, "printed_as": source.printed_as})]
     if table.baseline != study.baseline:
-        views.append(table.model_copy(update={"rows": [row for row in table.rows if row.model != study.baseline]}))
-    return views
+        tables.append(table.model_copy(update={"rows": [row for row in table.rows if row.model != study.baseline]}))
+    return tables
 
 
 def _judged(experiment: Experiment, each: Comparison) -> Comparison:
@@ -262,21 +276,20 @@ def _instability(runs: RowRuns) -> str:
     """Count a row's diverged seeds, as a clause. It is empty where there is none."""
     diverged = len(runs.seeds("diverged"))
     total = diverged + len(runs.done)
-    return f"{diverged} of {total} seed{'s' * (total > 1)} diverged" if diverged else ""
+    return f"{diverged} of {counted(total, 'seed')} diverged" if diverged else ""
 
 
 def _why_no_answer(experiment: Experiment, model: str, baseline: str, dataset: str, gain: Estimate | None) -> str:
     """Say, as a clause, why we cannot tell whether a stable row helps. It is empty where we can."""
     if unstable := _instability(experiment.runs(baseline, dataset)):
         return f"{experiment.name(baseline)} is unstable ({unstable})"
-    for alike in experiment.equal_weights:
-        models = [name for name, on, _ in alike if on == dataset]
-        # The baseline's equal is at fault itself, and must not take the verdict from every other row.
-        if model in models or models.count(baseline) > 1:
+    for equal in experiment.equal_weights:
+        # A row that equals the baseline is at fault itself. The other rows keep their answers.
+        if equal.dataset == dataset and (model in equal.models or equal.models.count(baseline) > 1):
             return "different runs ended with equal weights"
     if gain is None:
         return "no seed has finished for both this row and its baseline"
-    if gain.degrees_of_freedom + 1 < FEWEST_SEEDS:
+    if gain.seeds < FEWEST_SEEDS:
         return "fewer than five seeds have finished"
     if gain.interval is None:
         return "every seed gives the same difference"
@@ -314,5 +327,6 @@ def _is_alternative_split(experiment: Experiment, split: SplitInfo) -> bool:
 
 
 def _has_ratio(split: SplitInfo, ratio: tuple[int, ...]) -> bool:
-    shares = [[term * sum(other) for term in terms] for terms, other in ((split.ratio, ratio), (ratio, split.ratio))]
-    return split.kind == "balanced" and shares[0] == shares[1]
+    """Say whether a split is class-balanced at a ratio, however that is written: 70:30 is 7:3."""
+    ours, asked = [term * sum(ratio) for term in split.ratio], [term * sum(split.ratio) for term in ratio]
+    return split.kind == "balanced" and ours == asked

@@ -1,27 +1,94 @@
-"""Hold the stored results that may be averaged together."""
+"""Join a workspace's requests to its runs, as experiments: sets of runs that may be averaged together.
+
+An experiment is a study under one recipe, on one split of each dataset. Every request that fits it adds the rows and
+seeds that it asked for. The numbers come from the runs that exist, whoever asked for them.
+"""
 
 import re
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import product
 from pathlib import Path
-from typing import Any
-
-import numpy as np
-import pandas as pd
+from typing import NamedTuple
 
 from rsrepro.catalog.model import Model
 from rsrepro.catalog.names import describe
 from rsrepro.catalog.spec import ModelSpec
-from rsrepro.metrics.scores import ScoringProtocol
+from rsrepro.metrics.scores import Accuracy, ScoredSubset, Scores, ScoringProtocol
 from rsrepro.records import digest
-from rsrepro.reports.frame import ALL_CLASSES, RowRuns, Run, reported_subset, tidy_frame
-from rsrepro.runs.results import Analysis
-from rsrepro.splits.info import SplitInfo
+from rsrepro.runs.folder import RunState
+from rsrepro.runs.requests import RunStatus, list_requests
+from rsrepro.runs.results import Analysis, Cost, Environment, Result
+from rsrepro.splits.info import SplitInfo, list_splits
+from rsrepro.studies.load import PAPERS, load_study
+from rsrepro.studies.plan import other_models_table
 from rsrepro.studies.recipe import Recipe, Value
+from rsrepro.studies.request import Request, RunSpec
 from rsrepro.studies.study import Study, Table
 from rsrepro.utils import OnProgress, silent
 from rsrepro.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Run(RunStatus):
+    """A run with its stored records."""
+
+    result: Result | None = None  # It is there when the state is done or diverged.
+    cost: Cost | None = None  # It is there once a done run has been measured.
+
+    @classmethod
+    def read(cls, workspace: Workspace, spec: RunSpec) -> "Run":
+        # The state is read first, so that a run which finishes meanwhile is never done without a result.
+        status = RunStatus.of(workspace, spec)
+        if (result := status.folder.result()) is None:
+            return cls(spec, status.folder, status.state)
+        return cls(spec, status.folder, result.status, result, status.folder.cost())
+
+    @cached_property
+    def scores(self) -> dict[str, dict[ScoringProtocol, Scores]]:
+        """Return its scores by subset and protocol. A tiled split also has "val scenes" and "test scenes"."""
+        if self.result is None:
+            return {}
+        whole_scenes = {f"{subset} scenes": scores for subset, scores in self.result.whole_scene_scores.items()}
+        return {"val": self.result.scores, "test": self.result.test_scores} | whole_scenes
+
+
+@dataclass(frozen=True)
+class RowRuns:
+    """The runs of one model on one split: every seed that was asked for or is finished, in order."""
+
+    runs: tuple[Run, ...] = ()
+
+    @cached_property
+    def done(self) -> list[Run]:
+        return [run for run in self.runs if run.state == "done"]
+
+    @property
+    def results(self) -> dict[int, Result]:
+        """Return the results of the done runs, by seed."""
+        return {run.spec.seed: run.result for run in self.done if run.result}
+
+    @property
+    def costs(self) -> list[Cost]:
+        return [run.cost for run in self.done if run.cost]
+
+    @property
+    def finished_seeds(self) -> list[int]:
+        """List the seeds that are done or have diverged."""
+        return [run.spec.seed for run in self.runs if run.result]
+
+    def seeds(self, state: RunState) -> list[int]:
+        return [run.spec.seed for run in self.runs if run.state == state]
+
+
+class EqualWeights(NamedTuple):
+    """Different runs that ended with the same weights. `models` and `seeds` have an item for each run."""
+
+    dataset: str
+    models: list[str]
+    seeds: list[int]
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,22 +110,32 @@ class Experiment:
     models: dict[str, ModelSpec]  # The study's, and any others that were asked for.
     tables: tuple[Table, ...]  # Those worth showing. A table may also name datasets that are not in `splits`.
     rows: dict[tuple[str, str], RowRuns]  # By model and dataset.
-    distinctions: tuple[str, ...] = ()  # What else tells it from the workspace's other experiments of its study.
-    _analyses: dict[str, Analysis | None] = field(default_factory=dict, init=False, repr=False)  # By run.
+    distinctions: tuple[str, ...] = ()  # Phrases that tell it from the workspace's other experiments of its study.
+    _analyses: dict[str, Analysis | None] = field(default_factory=dict, init=False, repr=False)  # By run id.
 
     def runs(self, model: str, dataset: str) -> RowRuns:
-        return self.rows.get((model, dataset), RowRuns())
+        return self.rows.get((model, dataset)) or RowRuns()
 
     @cached_property
     def all_runs(self) -> list[Run]:
         """Return each run once, although two rows may be the same run."""
         return list({run.spec.id: run for row in self.rows.values() for run in row.runs}.values())
 
-    @cached_property
-    def frame(self) -> pd.DataFrame:
-        """The tidy frame of its finished runs, from which every score is taken."""
-        runs = ((model, self.splits[name], run) for (model, name), row in self.rows.items() for run in row.runs)
-        return tidy_frame(runs, self.protocol)
+    def runs_on(self, dataset: str) -> list[Run]:
+        return [run for run in self.all_runs if run.spec.split_id == self.splits[dataset].id]
+
+    def row_runs(self, table: Table) -> list[RowRuns]:
+        """Return the runs of each of a table's rows, on each dataset that it shows."""
+        return [self.runs(row.model, dataset) for dataset in self.datasets(table) for row in table.rows]
+
+    def datasets(self, table: Table) -> list[str]:
+        """Return those of a table's datasets on which there is something to show."""
+        return [name for name in table.datasets if any((row.model, name) in self.rows for row in table.rows)]
+
+    @property
+    def environments(self) -> list[Environment]:
+        """List where each finished run was trained."""
+        return [run.result.environment for run in self.all_runs if run.result]
 
     def scores(
         self,
@@ -70,17 +147,20 @@ class Experiment:
         subset: str | None = None,
         class_name: str | None = None,
     ) -> dict[int, float]:
-        """Return a column of the frame by seed: by default for all classes, as the tables show it.
+        """Return a model's score by seed, as a fraction. By default it is for all classes, as the tables show it.
 
         The result is empty where no run is done, or where the subset has no such object.
         """
-        if (split := self.splits.get(dataset)) is None:
-            return {}
-        key = model, split.name, protocol or self.protocol, subset or reported_subset(split), class_name or ALL_CLASSES
-        if (lines := self._lines.get(key)) is None:
-            return {}
-        by_seed = zip(self._columns["seed"][lines].tolist(), self._columns[metric][lines].tolist(), strict=True)
-        return {seed: score for seed, score in by_seed if not np.isnan(score)}
+        by_seed = {}
+        for run in self.runs(model, dataset).done:
+            split = self.splits[dataset]
+            overall = run.scores.get(subset or reported_subset(split), {}).get(protocol or self.protocol)
+            scores: Accuracy | None = overall
+            if overall and class_name is not None:
+                scores = overall.per_class[split.classes.index(class_name)] if class_name in split.classes else None
+            if scores and (score := getattr(scores, metric)) is not None:
+                by_seed[run.spec.seed] = score
+        return by_seed
 
     def analyses(self, model: str, dataset: str) -> dict[int, Analysis]:
         """Return the replicate scores, error kinds and PR curves of the done runs that have them, by seed."""
@@ -88,11 +168,17 @@ class Experiment:
         found = {run.spec.seed: self._analyses[run.spec.id] for run in self.runs(model, dataset).done}
         return {seed: analysis for seed, analysis in found.items() if analysis}
 
+    def lacks_analyses(self, model: str, dataset: str) -> bool:
+        """Say whether a done run has no analysis, so that a mean of analyses would be over too few seeds."""
+        return len(self.analyses(model, dataset)) < len(self.runs(model, dataset).done)
+
     def load_analyses(self, on_progress: OnProgress = silent) -> None:
         """Read each done run's analysis under the shown protocol and subset, once, and compute missing ones."""
-        for split in () if self._analyses else self.splits.values():
+        if self._analyses:
+            return
+        for dataset, split in self.splits.items():
             subset = reported_subset(split)
-            runs = [run for run in self.all_runs if run.state == "done" and run.spec.split_id == split.id]
+            runs = [run for run in self.runs_on(dataset) if run.state == "done"]
             stored = {run.spec.id: run.folder.analysis(self.protocol, subset) for run in runs}
             if not all(stored.values()) or len({each.draws for each in stored.values() if each}) > 1:
                 from rsrepro.runs.analysis import Analyses  # Most reports need neither its imports nor the labels.
@@ -104,84 +190,224 @@ class Experiment:
             self._analyses.update(stored)
 
     @cached_property
-    def equal_weights(self) -> list[list[tuple[str, str, int]]]:
-        """Return each set of different runs that ended with the same weights, as (model, dataset, seed)."""
-        alike: dict[object, list[tuple[str, tuple[str, str, int]]]] = defaultdict(list)
+    def equal_weights(self) -> list[EqualWeights]:
+        """Return each set of different runs that ended with the same weights."""
+        by_weights: dict[tuple[str, str], list[tuple[str, RunSpec]]] = defaultdict(list)
         for (model, dataset), row in self.rows.items():
             for run in row.done:
                 if run.result and run.result.weights_sha256:
-                    alike[dataset, run.result.weights_sha256].append((run.spec.id, (model, dataset, run.spec.seed)))
-        return [[place for _, place in runs] for runs in alike.values() if len(dict(runs)) > 1]
+                    by_weights[dataset, run.result.weights_sha256].append((model, run.spec))
+        return [
+            EqualWeights(dataset, [model for model, _ in runs], [spec.seed for _, spec in runs])
+            for (dataset, _), runs in by_weights.items()
+            if len({spec.id for _, spec in runs}) > 1
+        ]
 
     def name(self, model: str) -> str:
-        """Return the one name that the report calls a model by: the label of the first row that has it."""
-        return self._names.get(model) or self.described[model].label
+        """Return the one name that the report calls a model by."""
+        return self._names[model]
+
+    def dataset_label(self, dataset: str) -> str:
+        return self.study.datasets.get(dataset, dataset)
 
     @cached_property
     def described(self) -> dict[str, Model]:
-        """What the catalogue knows of each model, by its name."""
-        return {name: describe(spec) for name, spec in self.models.items()}
+        """Return what the catalog knows of each model."""
+        return {model: describe(spec) for model, spec in self.models.items()}
 
     @property
     def is_in_full_precision(self) -> bool:
         """Say whether half precision is off only because the device cannot use it."""
         return self.study.recipe.amp and not self.recipe.amp and "amp" not in self.overrides
 
-    def datasets(self, table: Table) -> list[str]:
-        """Return those of a table's datasets on which there is something to show."""
-        return [name for name in table.datasets if any(self.runs(row.model, name).runs for row in table.rows)]
-
-    def row_runs(self, table: Table) -> list[RowRuns]:
-        """Return the runs of each of a table's rows, on each dataset that it shows."""
-        return [self.runs(row.model, dataset) for dataset in self.datasets(table) for row in table.rows]
-
-    def dataset_label(self, dataset: str) -> str:
-        return self.study.datasets.get(dataset, dataset)
+    @cached_property
+    def id(self) -> str:
+        """Hash all that keeps it apart from other experiments."""
+        splits = [self.splits[dataset].id for dataset in sorted(self.splits)]
+        content = [_layout_id(self.study), self.recipe.identity(), self.version, splits]
+        # A control, a reading or a sweep can be added without a new id. So can a built-in model, whose identity is its
+        # name.
+        in_main_tables = {row.model for table in self.study.tables if not table.supplementary for row in table.rows}
+        supplementary = self.study.models.keys() - in_main_tables
+        identities = (spec.identity() for name, spec in sorted(self.models.items()) if name not in supplementary)
+        content += [identity for identity in identities if not isinstance(identity, str)]
+        content += [[dataset, cap] for dataset, cap in sorted(self.max_det.items())]
+        return digest(content)[:8]
 
     @cached_property
     def folder(self) -> Path:
-        """Name its folder in the report. The words are for people, and the hash keeps apart whatever they do not."""
-        splits = sorted(self.splits.values(), key=lambda split: split.dataset)
-        changes = "-".join(f"{key}{value}" for key, value in self.overrides.items()) or "full-recipe"
-        content = [layout(self.study), self.recipe.identity(), self.version, [split.id for split in splits]]
-        aside = supplementary_models(self.study)
-        others = [spec.identity() for name, spec in sorted(self.models.items()) if name not in aside]
-        others = [identity for identity in others if not isinstance(identity, str)]
-        others += [[dataset, cap] for dataset, cap in sorted(self.max_det.items())]
-        words = [file_stem("-".join(split.name for split in splits))[:40], file_stem(changes)[:40]]
-        return Path(file_stem(self.study.name), "_".join([*words, digest([*content, *others])[:8]]))
-
-    @cached_property
-    def _lines(self) -> dict[Any, Any]:
-        return dict(self.frame.groupby(["model", "dataset", "protocol", "subset", "class_name"], sort=False).indices)
-
-    @cached_property
-    def _columns(self) -> dict[str, Any]:
-        # A report makes thousands of look-ups, and each would take a hundred times longer in the frame itself.
-        return {name: column.to_numpy() for name, column in self.frame.select_dtypes("number").items()}
+        """Name its folder in the report. The words are for people, and the id keeps apart whatever they do not."""
+        data = file_stem("-".join(self.splits[dataset].name for dataset in sorted(self.splits)))
+        changes = file_stem("-".join(f"{key}{value}" for key, value in self.overrides.items()) or "full-recipe")
+        return Path(file_stem(self.study.name), f"{data[:40]}_{changes[:40]}_{self.id}")
 
     @cached_property
     def _names(self) -> dict[str, str]:
-        rows = (row for table in reversed(self.study.tables) for row in table.rows)
-        return {row.model: row.label for row in rows if row.label != row.model}
+        return model_names(self.study, self.described)
 
 
-def layout(study: Study) -> str:
-    """Hash which networks a study puts in which rows, leaving out its text, figures and supplementary tables."""
-    rows = [
-        [table.number, table.datasets, [study.models[row.model].identity() for row in table.rows]]
-        for table in study.tables
-        if not table.supplementary
-    ]
-    return digest([study.name, rows])
+def model_names(study: Study, models: Mapping[str, Model]) -> dict[str, str]:
+    """Give each model one name: its label in the study's first table that has one for it, or else the catalog's."""
+    rows = (row for table in reversed(study.tables) for row in table.rows)
+    labels = {row.model: row.label for row in rows if row.label != row.model}
+    return {model: labels.get(model) or described.label for model, described in models.items()}
 
 
-def supplementary_models(study: Study) -> set[str]:
-    """Return the control, the other readings and the rows of sweeps, which can be added without a new experiment."""
-    return study.models.keys() - {row.model for table in study.tables if not table.supplementary for row in table.rows}
+def reported_subset(split: SplitInfo) -> ScoredSubset:
+    """Return the subset whose scores the tables show."""
+    return "test" if split.test_images else "val"
 
 
 def file_stem(text: str) -> str:
     """Make text safe on every file system, in a link and in LaTeX's \\input, keeping distinct texts distinct."""
     safe = re.sub(r"[^\w.-]+", "-", text).strip(".-")
     return safe if safe == text else f"{safe}-{digest(text)[:6]}".lstrip("-")
+
+
+def list_experiments(workspace: Workspace) -> list[Experiment]:
+    """Read a workspace's experiments, each under its study's own protocol. The one last asked for comes first."""
+    requests = [(request, _choices(request)) for request in reversed(list_requests(workspace))]
+    # A table can span datasets, so requests on different ones make one experiment. Where a dataset has had several
+    # splits, the one last asked for joins the other datasets.
+    groups: list[tuple[dict[object, object], list[Request]]] = []
+    for request, own in requests:
+        holding = [entry for entry in groups if own.items() <= entry[0].items()]
+        fitting = [entry for entry in groups if all(entry[0].get(key, value) == value for key, value in own.items())]
+        if not fitting:
+            groups.append((own, [request]))
+        for choices, group in holding or fitting[:1]:
+            choices.update(own)
+            group.append(request)
+    latest = {request.study.name: request.study for request, _ in reversed(requests)}
+    splits = {split.name: split for split in list_splits(workspace)}
+    return [_join(workspace, group, latest[group[0].study.name], splits) for _, group in groups]
+
+
+def _choices(request: Request) -> dict[object, object]:
+    """Return what a request decides about its runs. Two requests clash where they give one key different values."""
+    choices: dict[object, object] = {"study": (_layout_id(request.study), request.recipe, request.version)}
+    choices |= {("split", name): (split.id, request.max_det.get(name)) for name, split in request.splits.items()}
+    return choices | {("model", name): spec.identity() for name, spec in request.only_models.items()}
+
+
+def _join(
+    workspace: Workspace, requests: Sequence[Request], latest: Study, current_splits: Mapping[str, SplitInfo]
+) -> Experiment:
+    """Read the runs of one experiment's requests, of which the newest comes first."""
+    merged = _merged(requests, current_splits)
+    asked_seeds: dict[tuple[str, str], set[int]] = defaultdict(set)
+    for request in requests:
+        for dataset in request.splits:
+            for model in request.models(dataset):
+                asked_seeds[model, dataset].update(request.seeds)
+
+    tables = [*merged.study.tables, *merged.extra_tables]
+    in_no_table = asked_seeds.keys() - {key for table in tables for key in _row_keys(table)}
+    for dataset in merged.splits:
+        if others := [model for model in merged.only_models if (model, dataset) in in_no_table]:
+            tables.append(other_models_table(merged.study, dataset, others))
+
+    rows = {}
+    for model, dataset in dict.fromkeys(key for table in tables for key in _row_keys(table)):
+        if dataset in merged.splits:
+            runs = (Run.read(workspace, merged.run_spec(model, dataset, seed)) for seed in merged.seeds)
+            # A finished run counts whoever asked for it: another study may have the same baseline.
+            if kept := tuple(run for run in runs if run.result or run.spec.seed in asked_seeds[model, dataset]):
+                rows[model, dataset] = RowRuns(kept)
+
+    done = {key for key, row in rows.items() if row.done}
+    asked_tables = {number for request in requests for number in _asked_tables(request, tables)}
+    return Experiment(
+        workspace=workspace,
+        paper=merged.paper,
+        study=merged.study,
+        is_outdated=_is_outdated(merged.study, latest),
+        recipe=merged.recipe,
+        overrides=merged.overrides,
+        max_det=merged.max_det,
+        version=merged.version,
+        splits=merged.splits,
+        replaced_splits=tuple(s.name for s in merged.splits.values() if current_splits.get(s.name, s).id != s.id),
+        seeds=merged.seeds,
+        protocol=merged.study.protocol,
+        models=merged.study.models | merged.only_models,
+        tables=tuple(table for table in tables if table.number in asked_tables or _is_filled(table, done)),
+        rows=rows,
+    )
+
+
+def _merged(requests: Sequence[Request], current_splits: Mapping[str, SplitInfo]) -> Request:
+    """Add the splits, seeds, models and tables of all the requests to the first."""
+    study = _completed(requests[0].study)
+    splits = {dataset: split for each in reversed(requests) for dataset, split in each.splits.items()}
+    extra_tables = {table.number: table for each in requests for table in each.extra_tables}
+    for dataset, split in splits.items():
+        current = current_splits.get(split.name, split)
+        if current.id == split.id:  # Making a split again counts its overlap, if that was not known.
+            splits[dataset] = current
+        # The table of other models is made anew, from all the models that were asked for.
+        extra_tables.pop(other_models_table(study, dataset, ()).number, None)
+    only_models = {name: spec for each in requests for name, spec in each.only_models.items()}
+    changes = {
+        "study": study,
+        "splits": {dataset: splits[dataset] for dataset in (*study.datasets, *sorted(splits)) if dataset in splits},
+        "max_det": {dataset: cap for each in requests for dataset, cap in each.max_det.items()},
+        "seeds": tuple(sorted({seed for each in requests for seed in each.seeds})),
+        "only_models": dict(sorted(only_models.items())),
+        "extra_tables": tuple(extra_tables[number] for number in sorted(extra_tables)),
+    }
+    return requests[0].model_copy(update=changes)
+
+
+def _completed(study: Study) -> Study:
+    """Take today's paper for one of format 1, which lacks the number of runs, the readings and the alternatives."""
+    if study.name not in PAPERS or "published_runs" in study.model_fields_set:
+        return study
+    paper = load_study(study.name)
+    return paper if (_layout_id(paper), paper.recipe) == (_layout_id(study), study.recipe) else study
+
+
+def _row_keys(table: Table) -> list[tuple[str, str]]:
+    """List a table's rows on each of its datasets, as (model, dataset)."""
+    return [(row.model, dataset) for dataset, row in product(table.datasets, table.rows)]
+
+
+def _asked_tables(request: Request, tables: Sequence[Table]) -> set[str]:
+    """Return the numbers of a request's tables. With `--model`, each model gets only the first table that holds it."""
+    named = {table.number for table in request.tables}
+    if not request.only_models:
+        return named
+    named_first = sorted(tables, key=lambda table: table.number not in named)
+    baseline, asked = request.study.baseline, set()
+    for dataset in request.splits:
+        # The baseline is in most tables, so it chooses one only when it is alone.
+        for model in [model for model in request.models(dataset) if model != baseline] or [baseline]:
+            holding = [table.number for table in named_first if (model, dataset) in _row_keys(table)]
+            asked.update(holding[:1])
+    return asked
+
+
+def _is_filled(table: Table, done: set[tuple[str, str]]) -> bool:
+    """Say whether runs made for other tables fill this one on some dataset, as an ablation's do a per-class table."""
+    return table.kind == "setup" or any(all((row.model, name) in done for row in table.rows) for name in table.datasets)
+
+
+def _is_outdated(study: Study, latest: Study) -> bool:
+    """Say whether a study is superseded. The same rows on other datasets, as from `compare`, leave it standing."""
+    if _layout_id(study) == _layout_id(latest):
+        return False
+    own, newest = ({digest(models) for _, _, models in _layout(each)} for each in (study, latest))
+    return own != newest or study.datasets.keys() <= latest.datasets.keys()
+
+
+def _layout(study: Study) -> list[tuple[str, tuple[str, ...], list[object]]]:
+    """List the number, datasets and networks of each table that is not supplementary. Text and figures are left out."""
+    return [
+        (table.number, table.datasets, [study.models[row.model].identity() for row in table.rows])
+        for table in study.tables
+        if not table.supplementary
+    ]
+
+
+def _layout_id(study: Study) -> str:
+    return digest([study.name, _layout(study)])

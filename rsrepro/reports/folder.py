@@ -35,6 +35,8 @@ _PAIRED_SUFFIX = {".md": ".tex", ".tex": ".md", ".png": ".pdf", ".pdf": ".png"}
 
 
 class ReportFolder:
+    """The report's folder, while one report is written into it."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self.diverted: dict[Path, Path] = {}  # The user's files that were in the way, and ours beside them.

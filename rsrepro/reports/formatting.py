@@ -1,10 +1,11 @@
 """Put numbers and circumstances into words, so that tables, figures and prose all say them alike."""
 
-from collections.abc import Iterable, Mapping
-from itertools import groupby
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain, groupby
 
 from rsrepro.catalog.spec import ModelSpec
 from rsrepro.metrics.scores import ScoringProtocol
+from rsrepro.records import digest
 from rsrepro.reports.experiment import Experiment
 from rsrepro.splits.info import SplitInfo
 from rsrepro.studies.recipe import Value
@@ -18,19 +19,27 @@ PROTOCOL_MEANINGS: dict[ScoringProtocol, str] = {
 }
 ORIENTED_OVERLAP: dict[ScoringProtocol, str] = {"paper": "ProbIoU, as in Ultralytics", "strict": "exact polygon IoU"}
 METRICS = {"precision": "P", "recall": "R", "map50": "mAP50", "map50_95": "mAP50:95"}
+OBJECT_SIZES = {"ap_small": "small", "ap_medium": "medium", "ap_large": "large"}
 
 
-def points(fraction: float | None, decimals: int = 2) -> str:
-    """Write a difference in points. One that rounds to zero keeps its sign, since a verdict may turn on it."""
-    if fraction is None:
-        return NOTHING
+def points(fraction: float, decimals: int = 2, *, plain: bool = False) -> str:
+    """Write a difference in points. One that rounds to zero keeps its sign, since a verdict may turn on it.
+
+    `plain` writes it for a spreadsheet: with no plus sign, and with a hyphen for the minus sign.
+    """
     if abs(fraction) < 1e-12:
         return f"{0:.{decimals}f}"
-    return f"{fraction * 100:+.{decimals}f}".replace("-", "−")
+    text = f"{100 * fraction:+.{decimals}f}"
+    return text.removeprefix("+") if plain else text.replace("-", "−")
 
 
-def p_value(p: float | None) -> str:
-    return NOTHING if p is None else "< 0.001" if p < 0.001 else f"{p:.3f}"
+def interval(ends: tuple[float, float]) -> str:
+    return f"[{points(ends[0])}, {points(ends[1])}]"
+
+
+def published_decimals(gain: float) -> int:
+    """Return the decimals of a published gain in points: one, unless the published figures have more."""
+    return 1 if round(gain, 3) == gain else 2
 
 
 def listed(items: Iterable[str]) -> str:
@@ -69,6 +78,7 @@ def starting_weights(spec: ModelSpec) -> str:
 
 
 def scored_subset(split: SplitInfo) -> str:
+    """Name in full the subset whose scores the tables show."""
     return "test" if split.test_images else "validation"
 
 
@@ -97,13 +107,12 @@ def leak(split: SplitInfo) -> str:
         ("validation", split.overlap.val_images, split.val_images, "training"),
         ("test", split.overlap.test_images, split.test_images, "training or validation"),
     ]
-    # Overlap is counted in whole scenes, and a tiled split knows only how many tiles it has.
-    clauses = [
-        f"{counted(count, f'{subset} scene') if split.tiling else f'{count:,} of {total:,} {subset} images'} "
-        f"show{'s' * (count == 1)} ground that {where} shows too"
-        for subset, count, total, where in counts
-        if count
-    ]
+    clauses = []
+    for subset, count, total, where in counts:
+        if count:
+            # Overlap is counted in whole scenes, and a tiled split knows only how many tiles it has.
+            images = counted(count, f"{subset} scene") if split.tiling else f"{count:,} of {total:,} {subset} images"
+            clauses.append(f"{images} {'shows' if count == 1 else 'show'} ground that {where} shows too")
     return f"It leaks: {', and '.join(clauses)}." if clauses else ""
 
 
@@ -123,32 +132,76 @@ def recipe_changes(experiment: Experiment) -> list[str]:
     return sentences
 
 
-def marks(experiment: Experiment, *more: str) -> str:
+def title_suffix(experiment: Experiment, *more: str) -> str:
     """End a title or a caption with what sets an experiment apart, so that two never look alike."""
-    fraction = [f"fraction={experiment.recipe.fraction}"] * (experiment.recipe.fraction < 1)
-    items = dict.fromkeys([*more, *experiment.distinctions, *fraction])
-    return f", with {listed(items)}" if items else ""
+    items = [*more, *experiment.distinctions]
+    if experiment.recipe.fraction < 1:
+        items.append(f"fraction={experiment.recipe.fraction}")
+    return f", with {listed(dict.fromkeys(items))}" if items else ""
+
+
+def distinctions(experiment: Experiment, experiments: Sequence[Experiment]) -> tuple[str, ...]:
+    """Describe whatever tells an experiment from the others that have its study's name or title."""
+    study, facts = experiment.study, _facts(experiment)
+    topics: set[str] = set()
+    other_differences: set[str] = set()
+    for other in experiments:
+        if other is experiment or (other.study.name != study.name and other.study.title != study.title):
+            continue
+        if differing := {topic for topic, words in _facts(other).items() if facts.get(topic, words) != words}:
+            topics |= differing
+            continue
+        extra = (f"a row for {experiment.name(model)}" for model in experiment.models if model not in other.models)
+        lacking = (f"no row for {other.name(model)}" for model in other.models if model not in experiment.models)
+        other_differences.add(next(chain(extra, lacking), f"the id {experiment.id}"))
+    return (*(words for topic, words in facts.items() if topic in topics), *sorted(other_differences))
+
+
+def _facts(experiment: Experiment) -> dict[str, str]:
+    """Describe everything that may differ between two experiments of one study, by topic."""
+    study, recipe = experiment.study, experiment.recipe
+    facts = {"study": f"the study {study.name}", "version": f"training version {experiment.version}"}
+    facts |= {key: f"{key}={setting(value)}" for key, value in recipe}
+    facts |= {f"split {name}": f"split {split.name} ({split.id[:6]})" for name, split in experiment.splits.items()}
+    if "max_det" not in experiment.overrides:
+        for dataset in experiment.splits:
+            facts[f"cap {dataset}"] = f"max_det={experiment.max_det.get(dataset, recipe.max_det)} on {dataset}"
+    facts["starting weights"] = starting_weights(experiment.models[study.baseline])
+    for model, spec in experiment.models.items():
+        if model != study.control:  # The control changes whenever the full model does.
+            versions = [(part.name, part.identity()) for part in spec.custom] + list(spec.revisions)
+            facts |= {f"part {name}": f"version {digest(content)[:6]} of {name}" for name, content in versions}
+    return facts
+
+
+def what_ran(experiment: Experiment, model: str) -> str:
+    """Say which model stands behind a name that does not tell. It is empty where the name does."""
+    name, described = experiment.name(model), experiment.described[model]
+    network = described.network.label.replace("YOLOv", "YOLO")  # Papers write both YOLOv11n and YOLO11n.
+    is_plain = name == described.label or f"{name} ".replace("YOLOv", "YOLO").startswith(f"{network} ")
+    return "" if is_plain else f"{name} is {described.label}."
 
 
 def own_recipe(experiment: Experiment, model: str) -> str:
     """Say how a row's training differs from the baseline's. It is empty where it does not."""
     own = assignments(experiment.described[model].settings)
-    start, usual = (starting_weights(experiment.models[name]) for name in (model, experiment.study.baseline))
     clauses = [f"trains with {listed(own)}"] if own else []
-    clauses += [f"starts from {start}"] * (start != usual)
+    start = starting_weights(experiment.models[model])
+    if start != starting_weights(experiment.models[experiment.study.baseline]):
+        clauses.append(f"starts from {start}")
     return f"{experiment.name(model)} {' and '.join(clauses)}." if clauses else ""
 
 
 def fraction_used(experiment: Experiment) -> list[str]:
-    """Say so if the runs used only a part of each subset."""
+    """Warn if the runs used only a part of each subset."""
     fraction = experiment.recipe.fraction
     return [f"Only {100 * fraction:.4g}% of each subset was used (fraction={fraction})."] if fraction < 1 else []
 
 
 def binding_cap(experiment: Experiment, dataset: str) -> list[str]:
-    """Say so if some image holds more objects than a run may detect."""
+    """Warn if some image holds more objects than a run may detect."""
     split = experiment.splits[dataset]
-    caps = [run.spec.recipe.max_det for run in experiment.all_runs if run.spec.split_id == split.id]
+    caps = [run.spec.recipe.max_det for run in experiment.runs_on(dataset)]
     if not caps or (split.most_objects or 0) <= min(caps):
         return []
     return [
@@ -157,14 +210,16 @@ def binding_cap(experiment: Experiment, dataset: str) -> list[str]:
     ]
 
 
-def data_conditions(experiment: Experiment, datasets: Iterable[str]) -> list[str]:
-    """Describe each dataset's split, with its leak."""
-    sentences = []
-    for split in (experiment.splits[dataset] for dataset in datasets):
-        remarks = "; a partial copy of the dataset" * split.partial + "; oriented boxes" * split.oriented
-        sentences += [f"Split {split.name}: {split_rule(split)}{remarks}.", leak(split)]
-        if split.synthetic:
-            sentences.append("Synthetic data: these figures say nothing about real imagery.")
+def split_conditions(split: SplitInfo) -> list[str]:
+    """Describe a split, with its leak."""
+    clauses = [split_rule(split)]
+    if split.partial:
+        clauses.append("a partial copy of the dataset")
+    if split.oriented:
+        clauses.append("oriented boxes")
+    sentences = [f"Split {split.name}: {'; '.join(clauses)}.", leak(split)]
+    if split.synthetic:
+        sentences.append("Synthetic data: these figures say nothing about real imagery.")
     return list(filter(None, sentences))
 
 
@@ -180,9 +235,9 @@ def conditions(experiment: Experiment, datasets: Iterable[str], seeds: Iterable[
     sentences.append(f"{counted(recipe.epochs, 'epoch')} at {recipe.imgsz} px, from {start}.")
     sentences += [*fraction_used(experiment), *recipe_changes(experiment)]
     for dataset in datasets:
-        sentences += data_conditions(experiment, [dataset])
+        split = experiment.splits[dataset]
+        sentences += split_conditions(split)
         if protocol:
-            split = experiment.splits[dataset]
             overlap = f", by {ORIENTED_OVERLAP[experiment.protocol]}" if split.oriented else ""
             sentences.append(f"Scores are on its {scored_subset(split)} subset{overlap}.")
         sentences += binding_cap(experiment, dataset)

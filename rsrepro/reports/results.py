@@ -1,31 +1,53 @@
-"""Offer a workspace's results as data: the frame that the report is built on, and runs.csv."""
+"""Offer a workspace's finished runs as data: as runs.csv, and as a pandas frame."""
 
-from collections.abc import Sequence
+import csv
+import io
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import pandas as pd
-
-from rsrepro.metrics.scores import PROTOCOLS
+from rsrepro.metrics.scores import PROTOCOLS, Accuracy, ScoringProtocol
+from rsrepro.records import digest
 from rsrepro.reports import formatting
-from rsrepro.reports.experiment import Experiment
-from rsrepro.reports.frame import ALL_CLASSES, SIZE_METRICS, Run, tidy_frame
-from rsrepro.reports.gather import gather
-from rsrepro.reports.render.spreadsheet import inert
+from rsrepro.reports.experiment import Experiment, Run, list_experiments, reported_subset
+from rsrepro.reports.render.text import inert
 from rsrepro.runs.folder import list_runs
-from rsrepro.splits.info import split_info
+from rsrepro.splits.info import SplitInfo, split_info
 from rsrepro.studies.study import ACCURACY_METRICS
 from rsrepro.workspace import Workspace
 
+if TYPE_CHECKING:
+    import pandas as pd
+
+_METRICS = (*ACCURACY_METRICS, *formatting.OBJECT_SIZES)
+_FROM_RESULT = (
+    *("status", "best_epoch", "transferred_share", "train_seconds"),
+    *("weights_sha256", "initial_weights_sha256"),
+)
+_FROM_COST = ("params", "params_unfused", "gflops", "fps", "network_ms")
+_IDS = ("run_id", "split_id", "recipe_id", "training_version")
 _CSV_COLUMNS = (
     *("paper", "dataset", "model", "seed", *ACCURACY_METRICS, "weights_sha256"),
-    *("status", "protocol", "overrides", "folder", *SIZE_METRICS, "best_epoch"),
+    *("status", "protocol", "overrides", "folder", *formatting.OBJECT_SIZES, "best_epoch"),
     *(f"{protocol}_{metric}" for protocol in PROTOCOLS for metric in ACCURACY_METRICS),
     *("params", "params_unfused", "gflops", "fps", "fps_device", "train_device", "train_seconds"),
-    *("run_id", "split_id", "recipe_id", "training_version", "initial_weights_sha256"),
-    *("test_map50", "test_map50_95", "network_ms", "transferred_share"),
+    *(*_IDS, "initial_weights_sha256", "test_map50", "test_map50_95", "network_ms", "transferred_share"),
 )
+_FRAME_COLUMNS = (
+    *("paper", "folder", "dataset", "model", "seed", "protocol", "subset", "class_name", *_METRICS),
+    *(*_FROM_RESULT, *_FROM_COST, "fps_device", "train_device", *_IDS, "overrides"),
+)
+_FRAME_TYPES = dict.fromkeys((*_METRICS, "transferred_share", "gflops", "fps", "network_ms"), "float64")
+_FRAME_TYPES |= dict.fromkeys(("best_epoch", "params", "params_unfused"), "Int64")
 
 
-def results(workspace: Workspace, *, every_score: bool = False) -> pd.DataFrame:
+class _FinishedRun(NamedTuple):
+    run: Run
+    split: SplitInfo
+    protocol: ScoringProtocol  # The one that its experiment's tables show.
+    columns: dict[str, Any]  # All but the scores.
+
+
+def results(workspace: Workspace, *, every_score: bool = False) -> "pd.DataFrame":
     """Return the finished runs of every experiment as a tidy frame. Scores are unrounded fractions.
 
     Args:
@@ -33,48 +55,76 @@ def results(workspace: Workspace, *, every_score: bool = False) -> pd.DataFrame:
         every_score: Give a line for each protocol, subset and class. Without it a run has one line in each
             experiment that holds it, with the scores that the tables show.
     """
-    frame = _all_lines(workspace, gather(workspace))
-    if not every_score:
-        is_shown = (frame["protocol"] == frame["reported_protocol"]) & (frame["subset"] == frame["reported_subset"])
-        frame = frame[is_shown & (frame["class_name"] == ALL_CLASSES)]
-    return frame.drop(columns=["reported_protocol", "reported_subset"]).reset_index(drop=True)
+    import pandas as pd  # The report does not need it, and it is slow to import.
+
+    lines = []
+    for run, split, shown_protocol, columns in _finished_runs(workspace, list_experiments(workspace)):
+        shown = shown_protocol, reported_subset(split), ""
+        # A diverged run has no scores, and gets one line.
+        for (protocol, subset, class_name), scores in (_every_score(run, split) or {shown: None}).items():
+            if every_score or (protocol, subset, class_name) == shown:
+                place = {"protocol": protocol, "subset": subset, "class_name": class_name}
+                lines.append(columns | place | _metrics(scores))
+    return pd.DataFrame(lines, columns=list(_FRAME_COLUMNS)).astype(_FRAME_TYPES)
 
 
 def runs_csv(workspace: Workspace, experiments: Sequence[Experiment]) -> str:
     """Write a line for each finished run of each study. Scores are on validation, unless their name says test."""
-    key = ["paper", "run_id"]
-    lines = _all_lines(workspace, experiments)
-    lines = lines[lines["class_name"] == ALL_CLASSES].set_index(key)
-    is_val, is_reported = lines["subset"] == "val", lines["protocol"] == lines["reported_protocol"]
-
-    def first_lines(chosen: "pd.Series[bool]") -> pd.DataFrame:
-        return lines[chosen].loc[lambda frame: ~frame.index.duplicated()]
-
-    further = {f"{protocol}_": is_val & (lines["protocol"] == protocol) for protocol in PROTOCOLS}
-    further["test_"] = is_reported & (lines["subset"] == "test")
-    table = first_lines(is_reported & (is_val | (lines["status"] == "diverged")))
-    for prefix, chosen in further.items():
-        table = table.join(first_lines(chosen)[list(ACCURACY_METRICS)].add_prefix(prefix))
-    table = table.reset_index()[list(_CSV_COLUMNS)]
-    for column in ("paper", "dataset", "model", "overrides", "folder", "fps_device", "train_device"):
-        table[column] = table[column].map(inert, na_action="ignore")
-    return str(table.to_csv(index=False, lineterminator="\n"))
+    lines: dict[tuple[str, str], dict[str, Any]] = {}
+    for run, _, protocol, columns in _finished_runs(workspace, experiments):
+        line = columns | {"protocol": protocol} | _metrics(run.scores["val"].get(protocol))
+        line |= _metrics(run.scores["test"].get(protocol), "test_")
+        for name, scores in run.scores["val"].items():
+            line |= _metrics(scores, f"{name}_")
+        lines.setdefault((columns["paper"], run.spec.id), line)  # Two experiments of a study may share a run.
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(_CSV_COLUMNS)
+    for line in lines.values():
+        writer.writerow(inert(value) if isinstance(value, str) else value for value in map(line.get, _CSV_COLUMNS))
+    return text.getvalue()
 
 
-def _all_lines(workspace: Workspace, experiments: Sequence[Experiment]) -> pd.DataFrame:
-    """Join the experiments' frames. A run that no request names comes last, with no paper."""
-
-    def of(frame: pd.DataFrame, paper: str, folder: str, overrides: str, protocol: str) -> pd.DataFrame:
-        named = frame.assign(paper=paper, folder=folder, overrides=overrides, reported_protocol=protocol)
-        return named[["paper", "folder", *frame.columns, "overrides", "reported_protocol"]]
-
-    frames = []
+def _finished_runs(workspace: Workspace, experiments: Sequence[Experiment]) -> Iterator[_FinishedRun]:
+    """Yield each experiment's finished runs. Those that no request names come last, with no paper."""
     for each in sorted(experiments, key=lambda experiment: experiment.folder):
         overrides = " ".join(formatting.assignments(each.overrides))
-        frames.append(of(each.frame, each.study.name, each.folder.as_posix(), overrides, each.protocol))
+        labels = {"paper": each.study.name, "folder": each.folder.as_posix(), "overrides": overrides}
+        for (model, dataset), row in each.rows.items():
+            split = each.splits[dataset]
+            for run in row.runs:
+                if run.result:
+                    yield _FinishedRun(run, split, each.protocol, labels | _columns(run, model, split))
     known = {run.spec.id for experiment in experiments for run in experiment.all_runs}
-    specs = filter(None, (folder.spec() for folder in list_runs(workspace) if folder.id not in known))
-    runs = filter(lambda run: run.result, (Run.read(workspace, spec) for spec in specs))
-    others = ((run.spec.model.name, split_info(workspace, run.spec.split_id), run) for run in runs)
-    frames.append(of(tidy_frame(others, "strict"), "", "", "", "strict"))
-    return pd.concat([frame for frame in frames if len(frame)] or frames[:1], ignore_index=True)
+    for folder in list_runs(workspace):
+        if folder.id not in known and (spec := folder.spec()) and (run := Run.read(workspace, spec)).result:
+            split, labels = split_info(workspace, spec.split_id), {"paper": "", "folder": "", "overrides": ""}
+            yield _FinishedRun(run, split, "strict", labels | _columns(run, spec.model.name, split))
+
+
+def _columns(run: Run, model: str, split: SplitInfo) -> dict[str, Any]:
+    assert run.result is not None
+    spec, cost = run.spec, run.cost
+    return (
+        {"dataset": split.name, "model": model, "seed": spec.seed}
+        | {name: getattr(run.result, name) for name in _FROM_RESULT}
+        | {name: cost and getattr(cost, name) for name in _FROM_COST}
+        | {"fps_device": cost and cost.device, "train_device": run.result.environment.device}
+        | dict(zip(_IDS, (spec.id, spec.split_id, digest(spec.recipe.identity()), spec.version), strict=True))
+    )
+
+
+def _every_score(run: Run, split: SplitInfo) -> dict[tuple[ScoringProtocol, str, str], Accuracy | None]:
+    """Return a run's scores by protocol, subset and class. The scores over all classes have an empty class name."""
+    return {
+        (protocol, subset, class_name): scores
+        for subset, by_protocol in run.scores.items()
+        for protocol, overall in by_protocol.items()
+        for class_name, scores in zip(("", *split.classes), (overall, *overall.per_class), strict=True)
+        if scores
+    }
+
+
+def _metrics(scores: Accuracy | None, prefix: str = "") -> dict[str, float | None]:
+    """Name a line's scores. A single class has no AP by object size, so those are None."""
+    return {prefix + metric: vars(scores).get(metric) if scores else None for metric in _METRICS}

@@ -65,7 +65,7 @@ class Estimate:
 
     @classmethod
     def of(cls, value: float, standard_error: float | None, degrees_of_freedom: int) -> "Estimate":
-        """Make an estimate, taking a standard error of mere rounding noise for none."""
+        """Make an estimate, in which a standard error as small as rounding noise counts as none."""
         spread = standard_error is not None and standard_error > _ROUNDING_NOISE
         return cls(value, standard_error if spread else None, degrees_of_freedom)
 
@@ -86,6 +86,11 @@ class Estimate:
         return replace(self, sample_variance=max(float(shared * scenes / (scenes - 1)), 0.0), scenes=scenes)
 
     @property
+    def seeds(self) -> int:
+        """Return how many seeds a paired difference rests on."""
+        return self.degrees_of_freedom + 1
+
+    @property
     def interval(self) -> Interval | None:
         """Return the 95% interval on these images, which covers the seeds alone."""
         if self.standard_error is None:
@@ -99,7 +104,7 @@ class Estimate:
 
     def prediction_interval(self, runs: int, *, same_images: bool) -> Interval | None:
         """Return where another study's mean over `runs` runs should lie, given the noise of both studies."""
-        return self._combined(1 + (self.degrees_of_freedom + 1) / runs, 1 if same_images else 2)
+        return self._combined(1 + self.seeds / runs, 1 if same_images else 2)
 
     @property
     def p_value(self) -> float | None:
@@ -121,7 +126,11 @@ class Estimate:
         return self._around(float(self._margin(seed_share, sample_share, _t_critical)))
 
     def _margin(self, seed_share: float, sample_share: float, t: Callable[[int], Any]) -> Any:
-        """Weigh each variance by its own t, so that more noise never shortens an interval, as with Welch's it can."""
+        """Return half an interval's width, from the seeds' and the sample's variance, each times its share.
+
+        Each variance is weighed by its own t, which `t` gives for a number of degrees of freedom. With Welch's single
+        t, more noise could shorten an interval.
+        """
         assert self.standard_error is not None and self.sample_variance is not None
         from_seeds = t(self.degrees_of_freedom) ** 2 * self.standard_error**2 * seed_share
         return np.sqrt(from_seeds + t(self.scenes - 1) ** 2 * self.sample_variance * sample_share)
@@ -142,7 +151,7 @@ def effective_scenes(scenes: int, class_scenes: Iterable[int]) -> int:
     return min(scenes, 1 + round((1 / counts).sum() ** 2 / (counts**-2 / (counts - 1)).sum()))
 
 
-def summarize(values: Iterable[float]) -> MeanStd | None:
+def mean_std(values: Iterable[float]) -> MeanStd | None:
     """Return the mean and deviation, or None without values. Exact sums make them independent of the order."""
     values = list(values)
     n = len(values)
@@ -155,11 +164,10 @@ def summarize(values: Iterable[float]) -> MeanStd | None:
 
 def paired_difference(scores: BySeed, baseline: BySeed) -> Estimate | None:
     """Subtract `baseline` from `scores` over the seeds that both have. Return None where they share none."""
-    summary = summarize(scores[seed] - baseline[seed] for seed in scores.keys() & baseline.keys())
-    if summary is None:
+    gain = mean_std(scores[seed] - baseline[seed] for seed in scores.keys() & baseline.keys())
+    if gain is None:
         return None
-    standard_error = None if summary.std is None else summary.std / math.sqrt(summary.n)
-    return Estimate.of(summary.mean, standard_error, summary.n - 1)
+    return Estimate.of(gain.mean, None if gain.std is None else gain.std / math.sqrt(gain.n), gain.n - 1)
 
 
 def holm(p_values: Sequence[float | None]) -> list[float | None]:
@@ -263,15 +271,14 @@ def seeds_to_decide(gain: Estimate, worthwhile: float) -> int | None:
     Return None where `MOST_SEEDS` would not, since the noise then comes from the images.
     """
     assert gain.standard_error is not None
-    seeds = gain.degrees_of_freedom + 1
-    std = gain.standard_error * math.sqrt(seeds)
+    std = gain.standard_error * math.sqrt(gain.seeds)
 
     def decides(count: int) -> bool:
         later = replace(gain, standard_error=std / math.sqrt(count), degrees_of_freedom=count - 1).new_images_interval
         assert later is not None
         return does_it_help(later, worthwhile) is not Answer.UNDECIDED
 
-    more = range(seeds + 1, MOST_SEEDS + 1)
+    more = range(gain.seeds + 1, MOST_SEEDS + 1)
     index = bisect_left(more, True, key=decides)
     return more[index] if index < len(more) else None
 

@@ -12,9 +12,7 @@ from rsrepro.reports.audit import Finding
 from rsrepro.reports.comparisons import JUDGED_METRICS, Comparison
 from rsrepro.reports.experiment import Experiment
 from rsrepro.reports.render.table import Passage
-from rsrepro.reports.statistics import Answer, Verdict, holm, summarize
-from rsrepro.reports.tables.cells import interval_cell, what_ran
-from rsrepro.reports.tables.published import published_gain_cell, what_would_decide
+from rsrepro.reports.statistics import Answer, Verdict, holm, mean_std
 from rsrepro.reports.tables.results import training_command
 from rsrepro.studies.study import ACCURACY_METRICS
 from rsrepro.utils import counted
@@ -41,22 +39,20 @@ _AGREEMENT = {
 def findings(experiment: Experiment, gains: Sequence[Comparison]) -> list[str]:
     """Say for each dataset what the full model gains, then how the other rows fare. Warnings come last."""
     study, sentences = experiment.study, []
+    # These pairs of a model and its baseline get a sentence of their own, after the full model's.
+    featured = [(study.proposed, study.control)]
+    featured += [(model, study.baseline) for model in comparisons.other_readings(experiment)]
     for dataset in experiment.splits:
-        own = [each for each in gains if each.dataset == dataset and (each.gain or each.instability)]
-        rows = [each for each in own if each.table.baseline == study.baseline] or own
+        measured = [each for each in gains if each.dataset == dataset and (each.gain or each.instability)]
+        rows = [each for each in measured if each.baseline == study.baseline] or measured
         if not rows:
             continue
-        main = next((each for each in rows if each.row.model == study.proposed), rows[0])
-        shown = [each for each in own if each.key[:2] == main.key[:2]]
-        beside = [
-            (study.proposed, study.control),
-            *((name, study.baseline) for name in comparisons.other_readings(experiment)),
-        ]
-        shown += [each for each in own if each.key[:2] in beside and each.metric == main.metric and each not in shown]
+        main = next((each for each in rows if each.model == study.proposed), rows[0])
+        shown = [each for each in measured if (each.model, each.baseline) == (main.model, main.baseline)]
+        others = [each for each in measured if each.metric == main.metric and each not in shown]
+        shown += [each for each in others if (each.model, each.baseline) in featured]
         sentences += [_finding(experiment, each) for each in shown]
-        sentences += _other_rows(
-            experiment, [each for each in rows if each.metric == main.metric and each not in shown]
-        )
+        sentences += _other_rows(experiment, [each for each in others if each in rows and each not in shown])
     return [*sentences, *comparisons.equal_weights_warnings(experiment)]
 
 
@@ -64,7 +60,7 @@ def limits(experiment: Experiment, gains: Sequence[Comparison]) -> list[str]:
     """Say what the findings rest on, and how much of the study they cover."""
     trained = list(dict.fromkeys(model for (model, _), row in experiment.rows.items() if row.done))
     sentences = [_reconstructions(experiment, trained, gains), _coverage(experiment, gains)]
-    sentences += [what_ran(experiment, model) for model in trained]
+    sentences += [formatting.what_ran(experiment, model) for model in trained]
     for dataset, split in experiment.splits.items():
         label = experiment.dataset_label(dataset)
         if split.synthetic:
@@ -85,47 +81,45 @@ def limits(experiment: Experiment, gains: Sequence[Comparison]) -> list[str]:
     return list(dict.fromkeys(filter(None, sentences)))
 
 
-def passages(experiment: Experiment, findings: Sequence[Finding]) -> tuple[Passage, ...]:
+def passages(experiment: Experiment, audit_findings: Sequence[Finding]) -> tuple[Passage, ...]:
     """Write the sections on spread, readings, the audit and the data, leaving out the empty ones."""
-    made = (_spread(experiment), _readings(experiment), _audit(findings), _data(experiment))
-    return tuple(passage for passage in made if passage.paragraphs or passage.items)
+    made = (_spread(experiment), _readings(experiment), _audit(audit_findings), _data(experiment))
+    return tuple(passage for passage in made if passage.items)
 
 
 def _finding(experiment: Experiment, each: Comparison) -> str:
-    name, baseline, gain = experiment.name(each.row.model), experiment.name(each.table.baseline), each.gain
-    place = f"On {experiment.dataset_label(each.dataset)}, {name}"
+    """Give one row's gain, its answer and its verdict, in a few sentences."""
+    subject = f"On {experiment.dataset_label(each.dataset)}, {experiment.name(each.model)}"
+    baseline, metric, gain = experiment.name(each.baseline), formatting.METRICS[each.metric], each.gain
     if each.instability:
-        sentence = f"{place} is unstable: {each.instability}, so it gets no verdict."
+        text = f"{subject} is unstable: {each.instability}, so it gets no verdict."
         if gain:
-            sentence += (
-                f" In the rest it gained {formatting.points(gain.value)} points of "
-                f"{formatting.METRICS[each.metric]} over "
-                f"{baseline}."
-            )
-        return sentence
+            text += f" In the rest it gained {formatting.points(gain.value)} points of {metric} over {baseline}."
+        return text
+
     assert gain is not None
-    spread = counted(gain.degrees_of_freedom + 1, "seed")
+    spread = counted(gain.seeds, "seed")
     if interval := gain.new_images_interval or gain.interval:
         images = "new" if gain.new_images_interval else "these"
-        spread += f"; 95% interval {interval_cell(interval).text} on {images} images"
-    sentence = (
-        f"{place} scored {abs(100 * gain.value):.2f} points of {formatting.METRICS[each.metric]} "
-        f"{'below' if gain.value < 0 else 'above'} {baseline} ({spread})."
-    )
+        spread += f"; 95% interval {formatting.interval(interval)} on {images} images"
+    side = "below" if gain.value < 0 else "above"
+    text = f"{subject} scored {abs(100 * gain.value):.2f} points of {metric} {side} {baseline} ({spread})."
     if each.answer:
-        words = _AGAINST_CONTROL if each.table.baseline == experiment.study.control else _ANSWERS
-        needs = f": that needs {what_would_decide(experiment, each)}" if each.answer is Answer.UNDECIDED else ""
-        sentence += f" {words[each.answer]}{needs}."
-    published = f" The published gain is {published_gain_cell(each).text}"
-    if each.verdict:
-        sentence += (
-            f"{published}, {_AGREEMENT.get(each.verdict, 'which lies outside the noise of ours')}: {each.verdict}."
-        )
-    elif each.is_claim:
-        sentence += f"{published}{f', but it gets no verdict, since {each.why_no_verdict}' * bool(each.answer)}."
+        words = _AGAINST_CONTROL if each.baseline == experiment.study.control else _ANSWERS
+        text += f" {words[each.answer]}"
+        if each.answer is Answer.UNDECIDED:
+            text += f": that needs {comparisons.what_would_decide(experiment, gain)}"
+        text += "."
+    if (published := each.published_gain) is not None:
+        text += f" The published gain is {formatting.points(published, formatting.published_decimals(published))}"
+        if each.verdict:
+            text += f", {_AGREEMENT.get(each.verdict, 'which lies outside the noise of ours')}: {each.verdict}"
+        elif each.answer:
+            text += f", but it gets no verdict, since {each.why_no_verdict}"
+        text += "."
     if each.why_no_answer:
-        sentence += f" There is no verdict, since {each.why_no_answer}."
-    return sentence
+        text += f" There is no verdict, since {each.why_no_answer}."
+    return text
 
 
 def _other_rows(experiment: Experiment, others: Sequence[Comparison]) -> list[str]:
@@ -133,11 +127,11 @@ def _other_rows(experiment: Experiment, others: Sequence[Comparison]) -> list[st
         return []
     groups: dict[str, list[str]] = {word: [] for word in (*Answer, "unstable", "no verdict")}
     for each in others:
-        groups[each.answer or ("unstable" if each.instability else "no verdict")].append(each.row.model)
+        groups[each.answer or ("unstable" if each.instability else "no verdict")].append(each.model)
     answers = [f"{word.capitalize()}: {_names(experiment, models)}." for word, models in groups.items() if models]
     first = others[0]
     place = f"{formatting.METRICS[first.metric]} on {experiment.dataset_label(first.dataset)}"
-    return [f"The other rows against {experiment.name(first.table.baseline)}, by {place}. {' '.join(answers)}"]
+    return [f"The other rows against {experiment.name(first.baseline)}, by {place}. {' '.join(answers)}"]
 
 
 def _names(experiment: Experiment, models: Sequence[str]) -> str:
@@ -150,11 +144,11 @@ def _reconstructions(experiment: Experiment, trained: Sequence[str], gains: Sequ
         return ""
     if len(labels) > _MOST_NAMES + 1:
         labels[_MOST_NAMES:] = [f"{len(labels) - _MOST_NAMES} others"]
-    sentence = (
-        f"{formatting.listed(labels)} {'are our reconstructions' if len(labels) > 1 else 'is our reconstruction'} from "
-        "the published text, made without the authors' code."
-    )
-    return sentence + " A shortfall may be ours, and cannot refute the paper." * any(each.is_claim for each in gains)
+    predicate = "are our reconstructions" if len(labels) > 1 else "is our reconstruction"
+    text = f"{formatting.listed(labels)} {predicate} from the published text, made without the authors' code."
+    if any(each.is_claim for each in gains):
+        text += " A shortfall may be ours, and cannot refute the paper."
+    return text
 
 
 def _coverage(experiment: Experiment, gains: Sequence[Comparison]) -> str:
@@ -181,78 +175,77 @@ def _coverage(experiment: Experiment, gains: Sequence[Comparison]) -> str:
 
 
 def _spread(experiment: Experiment) -> Passage:
-    """Set our deviations over seeds against the bound that the paper claims for its own."""
-    study, items = experiment.study, []
+    """Compare our deviations over seeds with the bound that the paper claims for its own."""
+    title, study = "The spread between seeds", experiment.study
+    if not (bound := study.published_std):
+        return Passage(title, "")
     published = {row.model for table in study.tables for row in table.rows if row.published}
-    for dataset in experiment.splits if study.published_std else ():
-        assert study.published_std is not None
-        spreads = {
-            (model, metric): (100 * summary.std, summary.n - 1)
-            for (model, name), metric in product(experiment.rows, ACCURACY_METRICS)
-            if name == dataset and model in published
-            if (summary := summarize(experiment.scores(model, name, metric).values())) and summary.std is not None
-        }
+    items = []
+    for dataset in experiment.splits:
+        models = [model for model, name in experiment.rows if name == dataset and model in published]
+        spreads = {}  # The deviation in points, and its degrees of freedom.
+        for model, metric in product(models, ACCURACY_METRICS):
+            score = mean_std(experiment.scores(model, dataset, metric).values())
+            if score and score.std is not None:
+                spreads[model, metric] = 100 * score.std, score.n - 1
         if not spreads:
             continue
         stds = sorted(std for std, _ in spreads.values())
-        tests = holm([chdtrc(df, df * (std / study.published_std) ** 2) for std, df in spreads.values()])
+        p_values = holm([chdtrc(freedom, freedom * (std / bound) ** 2) for std, freedom in spreads.values()])
         model, metric = max(spreads, key=spreads.__getitem__)
         items.append(
-            f"On {experiment.dataset_label(dataset)}, {sum(std > study.published_std for std in stds)} of our "
-            f"{len(stds)} deviations in P, R and mAP exceed that, {sum(p is not None and p < 0.05 for p in tests)} of "
+            f"On {experiment.dataset_label(dataset)}, {sum(std > bound for std in stds)} of our {len(stds)} "
+            f"deviations in P, R and mAP exceed that, {sum(p is not None and p < 0.05 for p in p_values)} of "
             f"them by more than chance explains (χ² tests at 5%, with Holm's correction). They run from {stds[0]:.2f} "
             f"to {stds[-1]:.2f}; the largest is that of {experiment.name(model)} in {formatting.METRICS[metric]}."
         )
-    if not items:
-        return Passage("")
-    claim = (
+    lead = (
         f"The paper says that every standard deviation over its {counted(study.published_runs, 'run')} is under "
-        f"{study.published_std:g} points."
+        f"{bound:g} points."
     )
-    caution = " Our recipe is not the paper's, so this is no test of that." * bool(experiment.overrides)
-    return Passage("The spread between seeds", (claim + caution,), tuple(items))
+    if experiment.overrides:
+        lead += " Our recipe is not the paper's, so this is no test of that."
+    return Passage(title, lead, tuple(items))
 
 
 def _readings(experiment: Experiment) -> Passage:
     """Name each other reading of the text and each alternative to an assumed choice, and whether it was tried."""
     study, items, commands = experiment.study, [], []
-    for model in filter(None, [*comparisons.other_readings(experiment), study.control * bool(study.readings)]):
-        datasets = [dataset for dataset in experiment.splits if dataset in study.datasets]
+    roles = {}
+    for original, readings in study.readings.items():
+        for model in readings:
+            modules = " + ".join(part.label for part in experiment.described[model].modules)
+            roles[model] = f"({modules}) is another reading of {experiment.name(original)}"
+    if study.readings and study.control:
+        roles[study.control] = "tests whether width alone gains as much"
+    datasets = [dataset for dataset in experiment.splits if dataset in study.datasets]
+    for model, role in roles.items():
         trained = [experiment.dataset_label(name) for name in datasets if experiment.runs(model, name).done]
-        original = next((name for name, others in study.readings.items() if model in others), None)
-        role = "tests whether width alone gains as much"
-        if original:
-            parts = [part.label for part in experiment.described[model].modules]
-            role = f"({' + '.join(parts)}) is another reading of {experiment.name(original)}"
-        fate = f"trained on {formatting.listed(trained)}" if trained else "not trained"
-        items.append(f"{experiment.name(model)} {role}. It was {fate}.")
+        state = f"trained on {formatting.listed(trained)}" if trained else "not trained"
+        items.append(f"{experiment.name(model)} {role}. It was {state}.")
         if untrained := [name for name in datasets if not experiment.runs(model, name).done]:
             commands.append(training_command(experiment, ["reproduce"], untrained, [model]))
-    choices = {key: study.provenance_of(key) for key in study.provenance} | {"the split": study.split}
-    for key, choice in choices.items():
+    for key, choice in (study.provenance | {"the split": study.split}).items():
         if choice.alternatives:
             assumed = formatting.ratio(study.split.ratio) if choice is study.split else getattr(study.recipe, key)
             items.append(
                 f"We assume {assumed} for {key}. {choice.reason} Runs with {' or '.join(choice.alternatives)} get "
                 "verdicts too, and are reported apart."
             )
-    if not items:
-        return Passage("")
     lead = "The paper's text leaves choices open, and a verdict holds only for the reading that was trained."
-    advice = ("To train the rest:",) * bool(commands)
-    return Passage("Other readings of the paper", (lead,), tuple(items), advice=advice, commands=tuple(commands))
+    return Passage("Other readings of the paper", lead, tuple(items), commands=tuple(commands))
 
 
-def _audit(findings: Sequence[Finding]) -> Passage:
+def _audit(audit_findings: Sequence[Finding]) -> Passage:
     lead = (
         "We checked the published figures against each other, and against the sizes of the models that we trained. "
         "A finding shows that figures cannot all hold as printed, and not why. The table numbers are the paper's."
     )
-    items = tuple(finding.text for finding in findings)
-    return Passage("Audit of the published figures", (lead,) * bool(items), items)
+    return Passage("Audit of the published figures", lead, tuple(finding.text for finding in audit_findings))
 
 
 def _data(experiment: Experiment) -> Passage:
+    """Say how our copies and splits of the datasets differ from the paper's."""
     study, items = experiment.study, []
     published = {name for table in study.tables for row in table.rows for name in row.published}
     for dataset, split in experiment.splits.items():
@@ -272,7 +265,5 @@ def _data(experiment: Experiment) -> Passage:
         items.append(f"Our split of {label}: {formatting.split_rule(split)}. {formatting.leak(split)}".strip())
         if split.grouped:
             items[-1] += " A split made image by image can leak, and then gives higher scores than ours."
-    if not items:
-        return Passage("")
     rule = f"The study's split is class-balanced {formatting.ratio(study.split.ratio)} ({study.split.origin})."
-    return Passage("Differences in the data", (f"{rule} {study.split.reason}".strip(),), tuple(items), place="setup")
+    return Passage("Differences in the data", f"{rule} {study.split.reason}".strip(), tuple(items), place="setup")

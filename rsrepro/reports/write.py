@@ -9,19 +9,16 @@ from string import ascii_lowercase
 
 from rsrepro.errors import UserError
 from rsrepro.metrics.scores import ScoringProtocol
-from rsrepro.reports import formatting, summary
+from rsrepro.reports import formatting, methods, summary
 from rsrepro.reports.comparisons import headline_gains
-from rsrepro.reports.experiment import Experiment
+from rsrepro.reports.experiment import Experiment, list_experiments
 from rsrepro.reports.folder import ReportFolder
-from rsrepro.reports.gather import gather
-from rsrepro.reports.methods import methods
-from rsrepro.reports.render import latex, markdown
-from rsrepro.reports.render.html import html_page
-from rsrepro.reports.render.spreadsheet import csv_table
+from rsrepro.reports.render import latex
+from rsrepro.reports.render.documents import html_page, word_document
 from rsrepro.reports.render.table import Chapter, PrintedTable
-from rsrepro.reports.render.word import word_document
+from rsrepro.reports.render.text import csv_table, markdown, markdown_table
 from rsrepro.reports.results import runs_csv
-from rsrepro.reports.tables import analyses, published, setup
+from rsrepro.reports.tables import analyses, published
 from rsrepro.reports.tables.results import results_table, tables_not_run
 from rsrepro.studies.request import TRAINING_VERSION
 from rsrepro.studies.study import Table
@@ -50,28 +47,36 @@ def write_report(
     """Write the report, and remove what earlier ones wrote and this one does not. The user's files are left alone.
 
     Args:
+        workspace: Holds the runs, and gets the report.
         paper: Narrows the page, the documents and the figures to one study. Every study's tables are still rewritten.
         protocol: Shown for the chosen studies in place of their own.
         figures: False skips the figures, which take most of the time.
+        on_progress: Hears of the slow steps, which are resampling scenes and drawing.
 
     Returns:
         The path of the page, and the chapters that it shows.
     """
-    experiments = gather(workspace)
+    experiments = list_experiments(workspace)
     if not experiments:
         raise UserError(
             f"There is nothing to report in {workspace.root}. Train something with `rsrepro ablate --paper ffr`, "
             "or name another workspace with --workspace."
         )
     studies = _chosen_studies(experiments, paper)
-    if protocol:
-        experiments = [replace(each, protocol=protocol) if each.study.name in studies else each for each in experiments]
+    experiments = [
+        replace(
+            each,
+            protocol=protocol if protocol and each.study.name in studies else each.protocol,
+            distinctions=formatting.distinctions(each, experiments),
+        )
+        for each in experiments
+    ]
 
     folder = ReportFolder(workspace.report)
     files = {Path("runs.csv"): runs_csv(workspace, experiments)}
     chosen: list[tuple[Experiment, Chapter]] = []
     for experiment in experiments:
-        chapter = compose(experiment, on_progress)
+        chapter = _chapter(experiment, on_progress)
         files |= _chapter_files(chapter)
         if experiment.study.name in studies:
             chosen.append((experiment, chapter))
@@ -101,7 +106,7 @@ def write_report(
     return Report(places[Path("index.html")], tuple(chapters), folder.diverted, folder.backup)
 
 
-def compose(experiment: Experiment, on_progress: OnProgress = silent) -> Chapter:
+def _chapter(experiment: Experiment, on_progress: OnProgress) -> Chapter:
     """Build one experiment's tables and text. Figures are added later."""
     experiment.load_analyses(on_progress)
     findings = published.audit_findings(experiment)
@@ -109,18 +114,18 @@ def compose(experiment: Experiment, on_progress: OnProgress = silent) -> Chapter
     gains = headline_gains(experiment)
     shown = [table for table in experiment.tables if experiment.datasets(table)]
     numbers = (f"S{number}" for number in count(1))
-    verdicts = published.verdicts_table(experiment, gains, next(numbers)) if gains else None
+    verdicts = [published.verdicts_table(experiment, gains, next(numbers))] if gains else []
     has_results = any(run.result for run in experiment.all_runs)
-    setup_tables = []
+    setup = [
+        methods.setup_table(experiment, each) for each in experiment.tables if has_results and each.kind == "setup"
+    ]
+    setup.append(methods.recipe_table(experiment, next(numbers)))
+    setup += [methods.split_table(experiment, dataset, next(numbers)) for dataset in experiment.splits]
     if has_results:
-        setup_tables += [setup.setup_table(experiment, table) for table in experiment.tables if table.kind == "setup"]
-    setup_tables.append(setup.recipe_table(experiment, next(numbers)))
-    setup_tables += [setup.split_table(experiment, dataset, next(numbers)) for dataset in experiment.splits]
-    if has_results:
-        setup_tables.append(setup.environment_table(experiment, next(numbers)))
+        setup.append(methods.environment_table(experiment, next(numbers)))
 
-    def marked(tables: Iterable[PrintedTable]) -> tuple[PrintedTable, ...]:
-        return tuple(replace(table, title=table.title + formatting.marks(experiment)) for table in tables)
+    def titled(tables: Iterable[PrintedTable]) -> tuple[PrintedTable, ...]:
+        return tuple(replace(table, title=table.title + formatting.title_suffix(experiment)) for table in tables)
 
     return Chapter(
         study=experiment.study.name,
@@ -130,11 +135,11 @@ def compose(experiment: Experiment, on_progress: OnProgress = silent) -> Chapter
         summary=tuple(summary.findings(experiment, gains)),
         limits=tuple(summary.limits(experiment, gains)),
         progress=_progress(experiment),
-        verdicts=marked([verdicts])[0] if verdicts else None,
-        results=tuple(marked(_with_subtables(experiment, table, footnotes)) for table in shown),
+        verdicts=next(iter(titled(verdicts)), None),
+        results=tuple(titled(_with_subtables(experiment, table, footnotes)) for table in shown),
         passages=summary.passages(experiment, findings),
-        setup=marked(setup_tables),
-        methods=methods(experiment) if has_results else "",
+        setup=titled(setup),
+        methods=methods.methods_paragraph(experiment) if has_results else "",
         not_run=tables_not_run(experiment, shown),
     )
 
@@ -157,11 +162,11 @@ def _chosen_studies(experiments: Sequence[Experiment], paper: str | None) -> set
 def _chapter_files(chapter: Chapter) -> dict[Path, str]:
     texts: dict[str, str] = {}
     for table in chapter.tables:
-        texts[f"{table.name}.md"] = markdown.markdown_table(table)
+        texts[f"{table.name}.md"] = markdown_table(table)
         texts[f"{table.name}.tex"] = latex.latex_table(table, chapter)
         texts[f"{table.name}.csv"] = csv_table(table)
     if chapter.methods:
-        texts["methods.md"] = markdown.escape(chapter.methods) + "\n"
+        texts["methods.md"] = markdown(chapter.methods) + "\n"
         texts["methods.tex"] = latex.escape(chapter.methods, chapter) + "\n"
     return {chapter.folder / name: text for name, text in texts.items()}
 
@@ -175,6 +180,7 @@ def _with_subtables(experiment: Experiment, table: Table, footnotes: published.F
 
 
 def _subtables(experiment: Experiment, table: Table, footnotes: published.Footnotes) -> Iterator[PrintedTable | None]:
+    """Yield a table's subtables in the order of their letters. One that does not apply is None or has no rows."""
     if not any(row.done for row in experiment.row_runs(table)):
         return
     yield published.gains_subtable(experiment, table, footnotes)
@@ -209,12 +215,13 @@ def _title(experiment: Experiment) -> str:
         "in full precision": experiment.is_in_full_precision,
         "an earlier version of the study": experiment.is_outdated,
     }
-    version = [f"training version {experiment.version}"] * (experiment.version != TRAINING_VERSION)
-    recipe = formatting.marks(experiment, *formatting.assignments(experiment.overrides), *version)
+    version = [] if experiment.version == TRAINING_VERSION else [f"training version {experiment.version}"]
+    recipe = formatting.title_suffix(experiment, *formatting.assignments(experiment.overrides), *version)
     return f"{experiment.study.title} on {formatting.listed(data)}{recipe}{_in_brackets(remarks)}"
 
 
 def _in_brackets(remarks: dict[str, bool]) -> str:
+    """Put those remarks that hold in brackets."""
     holding = [remark for remark, holds in remarks.items() if holds]
     return f" ({', '.join(holding)})" if holding else ""
 

@@ -16,6 +16,8 @@ from rsrepro.workspace import Workspace
 
 
 class SavedRequest(Record):
+    """A request as the workspace stores it."""
+
     asked_at: datetime  # Not the file's time, which a copy or a checkout changes.
     request: Request
 
@@ -35,7 +37,7 @@ class RunStatus:
 
     @property
     def progress(self) -> Progress | None:
-        """How far the run has come, if it is under way or has a checkpoint to resume from."""
+        """Return how far the run has come, if it is under way or has a checkpoint to resume from."""
         return self.folder.progress() if self.state == "running" or self.folder.checkpoint.exists() else None
 
 
@@ -46,6 +48,7 @@ def save_request(workspace: Workspace, request: Request) -> None:
 
 
 def store_request(workspace: Workspace, saved: SavedRequest, *, replace: bool) -> None:
+    """Write a request under its id. Without `replace`, one that is stored already keeps its time."""
     path = workspace.requests / f"{saved.request.id}.json"
     if replace or not path.exists():
         write_checksummed(path, saved, path.stem)
@@ -74,6 +77,7 @@ def standing_requests(requests: Sequence[Request]) -> list[tuple[Request, list[R
     """Pair each request with its runs, leaving out any that a later or larger one for the same study includes."""
     asked = [(request, request.run_specs()) for request in requests]
     keys = [{(request.study.name, spec.id) for spec in specs} for request, specs in asked]
+    # Of requests for the same runs the last one stands, and none stands whose runs are a part of another's.
     return [
         entry
         for index, (entry, own) in enumerate(zip(asked, keys, strict=True))

@@ -9,13 +9,12 @@ from pathlib import Path
 import docx
 import pytest
 
-from rsrepro.reports.render.html import html_page
+from rsrepro.reports.render.documents import html_page, word_document
 from rsrepro.reports.render.latex import latex_table
-from rsrepro.reports.render.markdown import markdown_table
 from rsrepro.reports.render.panels import panels
-from rsrepro.reports.render.spreadsheet import csv_table
 from rsrepro.reports.render.table import Cell, Chapter, Column, PrintedTable, Section, reference
-from rsrepro.reports.render.word import word_document
+from rsrepro.reports.render.text import csv_table, markdown_table
+from rsrepro.reports.tables.cells import EMPTY, count_cell, interval_cell, points_cell
 from tests.reports import reading
 from tests.reports.fabricate import add_split, ask, diverge, fabricate, finish, make_workspace
 
@@ -85,7 +84,7 @@ def compile_article(folder, options, fragments, passes=1):
 
 
 def chapter_of(*tables):
-    return Chapter("s", Path("s"), "Title", "", (), "", None, (tables,), (), "", "")
+    return Chapter(study="s", folder=Path("s"), title="Title", results=(tables,))
 
 
 def plain_table(columns, rows, name="t", **fields):
@@ -128,8 +127,8 @@ def test_a_spreadsheet_finds_no_formula(awkward):
 def test_a_csv_has_one_number_in_a_cell_and_leaves_names_that_look_like_numbers():
     columns = [Column("Class", align="left"), Column("AP"), Column("Interval", "Gain"), Column("Objects")]
     rows = [
-        ["1,000", Cell.of_mean("89.3", "0.5"), Cell.of_interval("−0.10", "+1.20"), "1,000"],
-        ["-1", "80.0", "–", "−2"],
+        ["1,000", Cell.of_mean("89.3", "0.5"), interval_cell((-0.001, 0.012)), count_cell(1000)],
+        ["-1", "80.0", EMPTY, points_cell(-0.02, decimals=0)],
     ]
     assert list(csv.reader(csv_table(plain_table(columns, rows, heading="@home"))[1:].splitlines())) == [
         ["Class", "AP", "AP SD", "Gain: Interval low", "Gain: Interval high", "Objects", "Section"],
@@ -139,7 +138,7 @@ def test_a_csv_has_one_number_in_a_cell_and_leaves_names_that_look_like_numbers(
 
 
 def test_a_csv_keeps_means_and_intervals_apart_where_one_column_holds_both():
-    rows = [[Cell.of_mean("3.1", "0.2")], ["+0.50"], [Cell.of_interval("−0.10", "+1.10")]]
+    rows = [[Cell.of_mean("3.1", "0.2")], [points_cell(0.005)], [interval_cell((-0.001, 0.011))]]
     assert list(csv.reader(csv_table(plain_table([Column("Missed")], rows))[1:].splitlines())) == [
         ["Missed", "Missed SD", "Missed low", "Missed high"],
         ["3.1", "0.2", "", ""],

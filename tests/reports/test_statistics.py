@@ -15,9 +15,9 @@ from rsrepro.reports.statistics import (
     does_it_help,
     effective_scenes,
     holm,
+    mean_std,
     paired_difference,
     seeds_to_decide,
-    summarize,
 )
 from tests.reports import simulation
 
@@ -35,11 +35,11 @@ def simulate(rng, rows, effect=0.0):
 
 
 def test_summary_uses_the_sample_deviation():
-    summary = summarize([1.0, 2.0, 6.0])
+    summary = mean_std([1.0, 2.0, 6.0])
     assert (summary.mean, summary.n) == (3.0, 3)
     assert summary.std == pytest.approx(7**0.5)
-    assert summarize([0.4]).std is None
-    assert summarize([]) is None
+    assert mean_std([0.4]).std is None
+    assert mean_std([]) is None
 
 
 def test_paired_difference_equals_statsmodels_on_the_shared_seeds():

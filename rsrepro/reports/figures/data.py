@@ -1,24 +1,31 @@
-"""Describe a figure before it is drawn: the models that it compares, and what its caption must say."""
+"""Choose the data and write the caption of each figure that needs no image. `plots` does the drawing."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-import matplotlib.figure
+import numpy as np
+from numpy.typing import NDArray
 
+from rsrepro.errors import UserError
+from rsrepro.metrics.detections import Labels
+from rsrepro.metrics.scores import ERROR_KINDS
+from rsrepro.metrics.scoring import CONFUSION_IOU, FIXED_CONFIDENCE
 from rsrepro.reports import formatting
-from rsrepro.reports.experiment import Experiment
-from rsrepro.reports.frame import RowRuns
+from rsrepro.reports.comparisons import JUDGED_METRICS, Comparison, compare_rows, gain_by_error_kind
+from rsrepro.reports.experiment import Experiment, RowRuns, reported_subset
+from rsrepro.reports.figures import plots
+from rsrepro.reports.render.table import PrintedFigure
+from rsrepro.reports.statistics import MeanStd, mean_std
+from rsrepro.reports.tables.cells import speed, usual_setup
+from rsrepro.runs.results import Epoch
+from rsrepro.splits.store import load_split
+from rsrepro.studies.study import Table
 from rsrepro.utils import counted
 
-
-@dataclass(frozen=True)
-class FigureSpec:
-    """A plot that is ready to draw, and its caption."""
-
-    plot: partial[matplotlib.figure.Figure]  # Its arguments are all that the plot depends on.
-    caption: str
+MAX_CLASS_PANELS = 24
+_ERROR_TITLES = {kind: "Class and\nlocation" if kind == "both" else kind.capitalize() for kind in ERROR_KINDS}
 
 
 @dataclass
@@ -77,7 +84,7 @@ class FigureData:
 
     @property
     def seed_count(self) -> str:
-        """The number of seeds in words, such as "5 seeds", or "3 to 5 seeds" where the models differ."""
+        """Count the seeds, as in "5 seeds", or "3 to 5 seeds" where the models differ."""
         fewest, most = min(len(row.done) for row in self.rows), max(len(row.done) for row in self.rows)
         return ("" if fewest == most else f"{fewest} to ") + counted(most, "seed")
 
@@ -87,6 +94,215 @@ class FigureData:
         return " ".join(
             [text, *self.gaps, formatting.conditions(self.experiment, [self.dataset], seeds, protocol=protocol)]
         )
+
+
+def gains(data: FigureData, table: Table) -> PrintedFigure:
+    """Describe the forest plot of a table's gains."""
+    experiment, dataset = data.experiment, data.dataset
+    by_metric = {
+        metric: [each for each in compare_rows(experiment, table, dataset, metric) if not each.is_baseline]
+        for metric in JUDGED_METRICS
+    }
+    comparisons = [each for column in by_metric.values() for each in column]
+    baseline = experiment.name(table.baseline)
+    if not any(each.gain for each in comparisons):
+        raise _no_gains(data, baseline)
+    labels = [experiment.name(each.model) for each in by_metric["map50"]]
+    panels = {
+        f"Gain in {formatting.METRICS[metric]} (percentage points)": [
+            plots.Gain.of(each.gain, each.published_gain, _remark(each)) for each in column
+        ]
+        for metric, column in by_metric.items()
+    }
+    text = (
+        f"Each row's gain over {baseline}, paired by seed, over {data.seed_count}. The 95% interval on these images "
+        "covers the seeds, and the one on new images covers the scored sample too. The shaded band holds gains too "
+        "small to be worthwhile."
+    )
+    if any(each.published_gain is not None for each in comparisons):
+        text += " Diamonds are the published gains."
+    if any(each.gain and each.gain.interval is None for each in comparisons):
+        text += " A gain from one seed, or with no spread, has no interval."
+    if reasons := [*{each.why_no_answer or each.why_no_verdict for each in comparisons} - {""}]:
+        text += f" No verdict: {reasons[0]}." if len(reasons) == 1 else " The tables say why some have no verdict."
+    return PrintedFigure(data.caption(text), partial(plots.forest_plot, labels, panels, experiment.study.worthwhile))
+
+
+def costs(data: FigureData) -> PrintedFigure:
+    """Describe the plot of a table's mAP50 against size and speed."""
+    scored = zip(data.labels, data.rows, data.scores("map50"), strict=True)
+    measured = [(label, row, mean_std(scores)) for label, row, scores in scored if row.costs]
+    if len(measured) < 2:
+        raise FigureUnavailable("Fewer than two of its models have a measured size and speed.")
+    labels, rows, accuracy = map(list, zip(*measured, strict=True))
+    sizes = {row.done[0].spec.recipe.imgsz for row in rows}
+    size = f"{min(sizes)} px" if len(sizes) == 1 else "each row's own image size"
+    device = usual_setup(rows)
+    panels: dict[str, list[MeanStd | None]] = {
+        "Parameters (M)": [MeanStd(row.costs[0].params / 1e6, None, 1) for row in rows],
+        "GFLOPs at 640 px": [MeanStd(row.costs[0].gflops, None, 1) for row in rows],
+        "FPS": [speed(row, device) for row in rows],
+    }
+    text = (
+        f"mAP50 against measured size and speed: the mean over {data.seed_count}, with bars of one sample standard "
+        f"deviation. FPS is on {device}, at {size} and batch 1, from preprocessing to NMS."
+    )
+    if elsewhere := [label for label, row, _ in measured if speed(row, device) is None]:
+        text += f" Timed on another device, and so absent from the FPS panel: {formatting.listed(elsewhere)}."
+    if unmeasured := [label for label in data.labels if label not in labels]:
+        text += f" Not measured: {formatting.listed(unmeasured)}."
+    return PrintedFigure(data.caption(text), partial(plots.cost_plot, labels, accuracy, panels))
+
+
+def objects(experiment: Experiment, dataset: str) -> PrintedFigure:
+    """Describe the plot of a split's class counts and object sizes."""
+    info = experiment.splits[dataset]
+    counts = {"Training": info.train_objects, "Validation": info.val_objects}
+    images = [f"{info.train_images:,} training", f"{info.val_images:,} validation"]
+    if info.test_images:
+        counts["Test"] = info.test_objects
+        images.append(f"{info.test_images:,} test")
+    sentences = [f"Objects of each class in {formatting.listed(images)} images."]
+    try:
+        split = load_split(experiment.workspace, info.id)  # The workspace's own copy of the labels.
+    except UserError:
+        sizes_px = None
+        sentences.append("Object sizes are left out, since this workspace holds no readable labels.")
+    else:
+        labels = Labels.of(split.train + split.val + split.test)
+        sides_px = np.sqrt(labels.areas)
+        sizes_px = [sides_px[labels.class_ids == class_id] for class_id in range(len(info.classes))]
+        sentences.append(
+            "Sizes are in the images' own pixels: the median, the quartiles, and the 5th and 95th percentiles. "
+            "Dotted lines are COCO's limits of 32 and 96 px."
+        )
+    if experiment.recipe.fraction < 1:
+        sentences.append(f"This is the whole split; the runs used a fraction of {experiment.recipe.fraction}.")
+    caption = " ".join([*sentences, *formatting.split_conditions(info)])
+    return PrintedFigure(caption, partial(plots.dataset_plot, info.classes, counts, sizes_px))
+
+
+def confusion(data: FigureData) -> PrintedFigure:
+    """Describe the confusion matrices, pooled over seeds."""
+    protocol, subset = data.experiment.protocol, reported_subset(data.experiment.splits[data.dataset])
+    counts = [
+        np.sum([result.scores_on(subset)[protocol].confusion for result in row.results.values()], axis=0)
+        for row in data.rows
+    ]
+    text = (
+        f"{data.subset.capitalize()} objects by true and predicted class, at confidence {FIXED_CONFIDENCE} and IoU "
+        f"{CONFUSION_IOU}, pooled over {data.seed_count}. Numbers are percentages of their column; those under 0.5 "
+        "are not printed. The background row holds missed objects, and the background column false detections."
+    )
+    return PrintedFigure(data.caption(text), partial(plots.confusion_plot, data.classes, data.labels, counts))
+
+
+def losses(data: FigureData) -> PrintedFigure:
+    """Describe the loss curves."""
+    terms = _histories(data, lambda epoch: (*epoch.train_loss, *(epoch.val_loss or [None] * 3)))
+    names = [f"{side} {term} loss" for side in ("Training", "Validation") for term in ("box", "class", "DFL")]
+    panels = {name: [model[..., index] for model in terms] for index, name in enumerate(names)}
+    text = f"Loss terms by epoch: {_band(data)}. A head without distribution focal loss (DFL) shows its third term."
+    if data.experiment.splits[data.dataset].oriented:
+        text += " The box term includes the loss on the angle."
+    return PrintedFigure(
+        data.caption(text, protocol=False), partial(plots.curves_plot, data.labels, panels, 3, losses=True)
+    )
+
+
+def metrics(data: FigureData) -> PrintedFigure:
+    """Describe the curves of validation accuracy by epoch."""
+    names = formatting.METRICS | {"precision": "Precision", "recall": "Recall"}
+    values = _histories(data, lambda epoch: [epoch.accuracy and getattr(epoch.accuracy, key) for key in names])
+    panels = {f"{name} (%)": [100 * model[..., index] for model in values] for index, name in enumerate(names.values())}
+    text = f"Validation accuracy by epoch, scored as under the paper protocol: {_band(data)}."
+    return PrintedFigure(
+        data.caption(text, protocol=False), partial(plots.curves_plot, data.labels, panels, 2, losses=False)
+    )
+
+
+def radar(data: FigureData) -> PrintedFigure:
+    """Describe the radar plot of AP50 by class."""
+    by_class = {name: data.scores("map50", name) for name in data.classes}
+    means = {name: [np.mean(seeds) for seeds in rows] for name, rows in by_class.items() if all(rows)}
+    if len(means) < 3:
+        raise FigureUnavailable(f"A radar plot needs three classes, and the {data.subset} subset has {len(means)}.")
+    text = f"AP50 of each class, from 0% at the centre to 100% at the rim: the mean over {data.seed_count}."
+    if len(data.labels) > plots.MAX_OVERLAID:
+        text += f" Each panel sets one model against {data.labels[-1]}."
+    if unscored := [name for name in by_class if name not in means]:
+        text += f" Without {data.subset} objects, and so without a spoke: {formatting.listed(unscored)}."
+    return PrintedFigure(
+        data.caption(text), partial(plots.radar_plot, list(means), data.labels, np.array([*means.values()]).T)
+    )
+
+
+def precision_recall(data: FigureData) -> PrintedFigure:
+    """Describe the precision-recall curves."""
+    _require_analyses(data)
+    by_model = [list(data.experiment.analyses(model, data.dataset).values()) for model in data.models]
+    scored = [index for index, curve in enumerate(by_model[0][0].precision) if curve is not None]
+    curves = [np.mean([list(filter(None, each.precision)) for each in seeds], axis=0) for seeds in by_model]
+    panels = {"All classes (mean)": [by_class.mean(axis=0) for by_class in curves]} if len(scored) > 1 else {}
+    text = (
+        f"Precision against recall on the {data.subset} subset, at an IoU of 0.5: the mean over {data.seed_count}. "
+        "The area under a curve is its AP50."
+    )
+    if len(scored) <= MAX_CLASS_PANELS:
+        panels |= {data.classes[index]: [each[place] for each in curves] for place, index in enumerate(scored)}
+    else:
+        text += " There are too many classes for a panel each."
+    return PrintedFigure(data.caption(text), partial(plots.precision_recall_plot, data.labels, panels))
+
+
+def errors(data: FigureData) -> PrintedFigure:
+    """Describe the plot of each model's gain by kind of error."""
+    experiment, baseline = data.experiment, data.experiment.study.baseline
+    _require_analyses(data)
+    gains = {
+        experiment.name(model): by_kind
+        for model in data.models
+        if model != baseline and (by_kind := gain_by_error_kind(experiment, model, baseline, data.dataset))
+    }
+    if not gains:
+        raise _no_gains(data, experiment.name(baseline))
+    kinds = {
+        title: [plots.Gain.of(by_kind.get(kind)) for by_kind in gains.values()] for kind, title in _ERROR_TITLES.items()
+    }
+    text = (
+        f"How much less mAP50 each model loses to each kind of error than {experiment.name(baseline)} does, paired by "
+        f"seed, with the 95% interval on these images over {data.seed_count}. A kind's loss is what mending it alone "
+        "would gain, as TIDE defines it, so the kinds need not add up to the whole gain."
+    )
+    return PrintedFigure(data.caption(text), partial(plots.errors_plot, list(gains), kinds))
+
+
+def _no_gains(data: FigureData, baseline_name: str) -> FigureUnavailable:
+    return FigureUnavailable(" ".join([f"No seed has finished for both {baseline_name} and another row.", *data.gaps]))
+
+
+def _require_analyses(data: FigureData) -> None:
+    """Leave the figure out, rather than draw it from fewer seeds than its caption names."""
+    for model, label in zip(data.models, data.labels, strict=True):
+        if data.experiment.lacks_analyses(model, data.dataset):
+            raise FigureUnavailable(f"This workspace lacks the detections of {label}, and what is computed from them.")
+
+
+def _histories(data: FigureData, values: Callable[[Epoch], Sequence[object]]) -> list[NDArray]:
+    """Return a (seeds, epochs, values) array for each model, with NaN for None."""
+    return [
+        np.array([list(map(values, result.history)) for result in row.results.values()], float) for row in data.rows
+    ]
+
+
+def _band(data: FigureData) -> str:
+    if all(len(row.done) == 1 for row in data.rows):
+        return "one seed, so there is no band"
+    return f"the mean over {data.seed_count}, in a band of one sample standard deviation either side"
+
+
+def _remark(each: Comparison) -> str:
+    return "unstable" if each.instability else "; ".join(filter(None, [each.answer, each.verdict]))
 
 
 def _shortfall(label: str, row: RowRuns) -> str:

@@ -1,18 +1,26 @@
-"""Choose an experiment's figures, and draw them."""
+"""Choose an experiment's figures, and save them as PDF and PNG."""
 
+import hashlib
+import io
+import pickle
 import re
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+
+import matplotlib.figure
+import matplotlib.style
 
 from rsrepro.records import digest
 from rsrepro.reports import formatting
 from rsrepro.reports.experiment import Experiment
-from rsrepro.reports.figures import of_results, scenes
-from rsrepro.reports.figures.data import FigureData, FigureSpec, FigureUnavailable
-from rsrepro.reports.figures.style import Fonts, fonts_for, save_plot
+from rsrepro.reports.figures import data, scenes
+from rsrepro.reports.figures.data import FigureData, FigureUnavailable
+from rsrepro.reports.figures.style import DPI, SETTINGS, Fonts, fonts_for
 from rsrepro.reports.folder import ReportFolder
-from rsrepro.reports.render.table import DrawnFigure, reference
+from rsrepro.reports.render.table import PrintedFigure, reference
 from rsrepro.studies.study import Figure, figures_on
 from rsrepro.utils import OnProgress, silent
 
@@ -31,102 +39,129 @@ _NO_FONT = (
     " Some names are drawn as boxes, since no installed font has their characters (for Chinese, install Noto Sans CJK)."
 )
 
-_Planned = tuple[str, str, Callable[[], FigureSpec]]
-"""A figure's name, its title, and the function that reads its data."""
 
-
-def draw_figures(experiment: Experiment, folder: ReportFolder, on_progress: OnProgress = silent) -> list[DrawnFigure]:
-    """Write an experiment's figures into the report's folder, as PDF and PNG.
-
-    Returns:
-        The tables' figures of gains and costs, then the study's own. One that could not be drawn says why.
-    """
-    planned = [*_table_figures(experiment), *_study_figures(experiment)]
-    fonts = fonts_for(_names_in(experiment))
-    figures: list[DrawnFigure] = []
-    for name, title, make_spec in planned:
-        on_progress("Drawing figures", len(figures), len(planned))
-        stem = _file_stem(name)
-        while stem in (figure.name for figure in figures):
-            stem += "-more"
-        figures.append(
-            _draw(experiment.folder / "figures" / stem, title[0].upper() + title[1:], make_spec, fonts, folder)
-        )
-    on_progress("Drawing figures", len(planned), len(planned))
+def draw_figures(experiment: Experiment, folder: ReportFolder, on_progress: OnProgress = silent) -> list[PrintedFigure]:
+    """Write an experiment's figures into the report's folder, and return them with the paths of their files."""
+    classes = [name for split in experiment.splits.values() for name in split.classes]
+    fonts = fonts_for("".join([*classes, *(experiment.name(model) for model, _ in experiment.rows)]))
+    figures = list_figures(experiment)
+    for index, figure in enumerate(figures):
+        on_progress("Drawing figures", index, len(figures))
+        if figure.plot:
+            pdf, png = save_plot(figure.plot, fonts, folder, experiment.folder / "figures" / figure.name)
+            caption = figure.caption + _NO_FONT if fonts.lacking else figure.caption
+            figures[index] = replace(figure, caption=caption, pdf=pdf, png=png)
+    on_progress("Drawing figures", len(figures), len(figures))
     return figures
 
 
-def _draw(
-    stem: Path, title: str, make_spec: Callable[[], FigureSpec], fonts: Fonts, folder: ReportFolder
-) -> DrawnFigure:
-    try:
-        spec = make_spec()
-    except FigureUnavailable as unavailable:
-        return DrawnFigure(stem.name, title, omitted=unavailable.reason, advice=unavailable.advice)
-    pdf, png = save_plot(spec.plot, fonts, folder, stem)
-    return DrawnFigure(stem.name, title, spec.caption + _NO_FONT * bool(fonts.lacking), pdf, png)
+def list_figures(experiment: Experiment) -> list[PrintedFigure]:
+    """List the tables' figures of gains and costs, then the study's own. Each is ready to draw, or says why not."""
+    figures: dict[str, PrintedFigure] = {}
+    for figure in (*_table_figures(experiment), *_study_figures(experiment)):
+        name = _file_stem(figure.name)
+        while name in figures:
+            name += "-more"
+        figures[name] = replace(figure, name=name)
+    return list(figures.values())
 
 
-def _table_figures(experiment: Experiment) -> Iterator[_Planned]:
+def _table_figures(experiment: Experiment) -> Iterator[PrintedFigure]:
     for table in experiment.tables:
         if table.kind in ("ablation", "comparison", "across_datasets") and len(table.rows) > 1:
+            models = [row.model for row in table.rows]
             for dataset in experiment.datasets(table):
-                name = table.number if table.number.endswith(f"-{dataset}") else f"{table.number}-{dataset}"
+                # The number of a table that the study lacks names its dataset already.
+                name = f"{table.number.removesuffix(f'-{dataset}')}-{dataset}"
                 where = f"in {reference(table.number)} on {experiment.dataset_label(dataset)}"
-                yield f"gains-{name}", f"gains {where}", partial(of_results.gains, experiment, table, dataset)
+                gains = _of_models(experiment, dataset, models, partial(data.gains, table=table))
+                yield replace(gains, name=f"gains-{name}", title=f"Gains {where}")
                 if table.kind != "across_datasets":
-                    make_spec = partial(of_results.costs, experiment, table, dataset)
-                    yield f"cost-{name}", f"accuracy against cost {where}", make_spec
+                    costs = _of_models(experiment, dataset, models, data.costs)
+                    yield replace(costs, name=f"cost-{name}", title=f"Accuracy against cost {where}")
 
 
-def _study_figures(experiment: Experiment) -> Iterator[_Planned]:
+def _study_figures(experiment: Experiment) -> Iterator[PrintedFigure]:
     study = experiment.study
     placed = [(figure, dataset) for dataset in experiment.splits for figure in figures_on(study, dataset)]
     # One of the paper's figures that no split here can give is still listed, with the reason.
     if study.datasets.keys() & experiment.splits.keys():
-        placed += [
-            (each, each.datasets[0])
-            for each in study.figures
-            if each.datasets and experiment.splits.keys().isdisjoint(each.datasets)
-        ]
+        elsewhere = (each for each in study.figures if experiment.splits.keys().isdisjoint(each.datasets))
+        placed += [(each, each.datasets[0]) for each in elsewhere if each.datasets]
     for figure, dataset in sorted(placed, key=lambda place: place[0].number or 0):
-        subject = f"{_SUBJECTS[figure.kind]} on {experiment.dataset_label(dataset)}"
         name: str = figure.kind
+        title = f"{_SUBJECTS[figure.kind]} on {experiment.dataset_label(dataset)}"
         if len(figure.scenes) == 1:
-            subject += f", {scenes.KIND_NAMES[figure.scenes[0]]} scenes"
             name += f"-{figure.scenes[0]}"
+            title += f", {scenes.KIND_NAMES[figure.scenes[0]]} scenes"
         if figure.number is not None:
-            name, subject = f"figure-{figure.number}", f"Figure {figure.number}: {subject}"
-        yield f"{name}-{dataset}", subject, partial(_figure_spec, experiment, figure, dataset)
+            name, title = f"figure-{figure.number}", f"Figure {figure.number}: {title}"
+        described = _of_study(experiment, figure, dataset)
+        yield replace(described, name=f"{name}-{dataset}", title=title[0].upper() + title[1:])
 
 
-def _figure_spec(experiment: Experiment, figure: Figure, dataset: str) -> FigureSpec:
+def _of_study(experiment: Experiment, figure: Figure, dataset: str) -> PrintedFigure:
     if dataset not in experiment.splits:
-        raise FigureUnavailable(
-            f"There are no runs on {formatting.listed(map(experiment.dataset_label, figure.datasets))}."
-        )
+        labels = formatting.listed(map(experiment.dataset_label, figure.datasets))
+        return PrintedFigure(omitted=f"There are no runs on {labels}.")
     if figure.kind == "dataset":
-        return of_results.objects(experiment, dataset)
-    data = FigureData.of(experiment, dataset, figure.models)
-    makers: dict[str, Callable[[FigureData], FigureSpec]] = {
-        "confusion": of_results.confusion,
-        "losses": of_results.losses,
-        "metrics": of_results.metrics,
-        "radar": of_results.radar,
-        "pr": of_results.precision_recall,
-        "errors": of_results.errors,
+        return data.objects(experiment, dataset)
+    describe: dict[str, Callable[[FigureData], PrintedFigure]] = {
+        "confusion": data.confusion,
+        "losses": data.losses,
+        "metrics": data.metrics,
+        "radar": data.radar,
+        "pr": data.precision_recall,
+        "errors": data.errors,
         "detections": partial(scenes.detections, kinds=figure.scenes),
         "heatmaps": partial(scenes.heatmaps, kinds=figure.scenes),
     }
-    return makers[figure.kind](data)
+    return _of_models(experiment, dataset, figure.models, describe[figure.kind])
 
 
-def _names_in(experiment: Experiment) -> str:
-    classes = [name for split in experiment.splits.values() for name in split.classes]
-    return "".join([*classes, *(experiment.name(model) for model, _ in experiment.rows)])
+def _of_models(
+    experiment: Experiment, dataset: str, models: Iterable[str], describe: Callable[[FigureData], PrintedFigure]
+) -> PrintedFigure:
+    try:
+        return describe(FigureData.of(experiment, dataset, models))
+    except FigureUnavailable as unavailable:
+        return PrintedFigure(omitted=unavailable.reason, advice=unavailable.advice)
 
 
 def _file_stem(name: str) -> str:
     """Make a name safe in a link and in LaTeX. Distinct names stay distinct even where file names ignore case."""
     stem = re.sub("[^a-z0-9]+", "-", name.lower()).strip("-")
     return stem if stem == name else f"{stem}-{digest(name)[:6]}"
+
+
+def save_plot(
+    plot: Callable[[], matplotlib.figure.Figure], fonts: Fonts, folder: ReportFolder, stem: Path
+) -> list[Path]:
+    """Write the PDF and the PNG, and return where they went. `stem` is their path in the folder, without a suffix.
+
+    Drawing is slow, so each file holds a hash of what it shows, and is drawn again only if that has changed.
+    """
+    stamp, names = _stamp(plot, fonts), [stem.with_suffix(".pdf"), stem.with_suffix(".png")]
+    contents = [folder.read(name) for name in names]
+    if not all(stamp.encode() in content for content in contents):
+        contents = _drawn(plot, fonts, stamp)
+    return list(folder.write(dict(zip(names, contents, strict=True))).values())
+
+
+def _drawn(plot: Callable[[], matplotlib.figure.Figure], fonts: Fonts, stamp: str) -> list[bytes]:
+    # Publishers prefer TrueType embedding, but it cannot hold the PostScript outlines of many system fonts.
+    settings = {"font.family": list(fonts.families), "pdf.fonttype": 42 if len(fonts.families) == 1 else 3}
+    with matplotlib.style.context(["default", SETTINGS, settings]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # The caption says so.
+        figure = plot()
+        raster, vector = io.BytesIO(), io.BytesIO()
+        figure.savefig(raster, format="png", dpi=DPI, metadata={"Comment": stamp}, pil_kwargs={"compress_level": 3})
+        figure.set_layout_engine(None)  # Laying out again would take as long as drawing.
+        figure.savefig(vector, format="pdf", dpi=DPI, metadata={"CreationDate": None, "Keywords": stamp})
+    return [vector.getvalue(), raster.getvalue()]
+
+
+def _stamp(plot: Callable[[], matplotlib.figure.Figure], fonts: Fonts) -> str:
+    """Hash all that a plot depends on: its arguments, the fonts and the code that draws."""
+    code = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    return hashlib.sha256(pickle.dumps((plot, fonts.families, code, matplotlib.__version__))).hexdigest()

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from math import ceil
 from typing import TypeVar
 
 import numpy as np
@@ -20,7 +21,8 @@ from rsrepro.metrics.matching import match_once
 from rsrepro.metrics.scoring import FIXED_CONFIDENCE
 from rsrepro.reports import formatting
 from rsrepro.reports.figures import style
-from rsrepro.reports.figures.data import FigureData, FigureSpec, FigureUnavailable
+from rsrepro.reports.figures.data import FigureData, FigureUnavailable
+from rsrepro.reports.render.table import PrintedFigure
 from rsrepro.runs.folder import RunFolder
 from rsrepro.runs.scenes import Scene, SceneFolder, Scenes, load_heatmaps
 from rsrepro.studies.study import SceneKind
@@ -56,7 +58,7 @@ class SceneOutcomes:
     false: NDArray
 
 
-def detections(data: FigureData, kinds: Sequence[SceneKind]) -> FigureSpec:
+def detections(data: FigureData, kinds: Sequence[SceneKind]) -> PrintedFigure:
     """Describe the figure of each model's detections in the chosen scenes."""
     protocol = data.experiment.protocol
     stored, scenes, images = _chosen(data, kinds, panels=len(data.rows))
@@ -75,22 +77,21 @@ def detections(data: FigureData, kinds: Sequence[SceneKind]) -> FigureSpec:
         f"detection has its object's class and an exact IoU of at least {TRUE_IOU}; no object or region is ignored "
         f"here. {_rule(stored, scenes, kinds)}"
     )
-    return FigureSpec(partial(detections_plot, images, data.labels, outcomes), data.caption(text, seeds=seeds))
+    return PrintedFigure(data.caption(text, seeds=seeds), partial(detections_plot, images, data.labels, outcomes))
 
 
-def heatmaps(data: FigureData, kinds: Sequence[SceneKind]) -> FigureSpec:
+def heatmaps(data: FigureData, kinds: Sequence[SceneKind]) -> PrintedFigure:
     """Describe the figure of each model's heat maps over the chosen scenes."""
     stored, scenes, images = _chosen(data, kinds, panels=len(data.rows) + 1)
     load = partial(load_heatmaps, protocol=data.experiment.protocol, scenes=stored)
-    seeds, maps = _of_first_seeds(
-        data, load, "No heat maps are stored for {}. They need an anchor-free YOLO head.", _REMEDY
-    )
+    reason = "No heat maps are stored for {}. They need an anchor-free YOLO head."
+    seeds, maps = _of_first_seeds(data, load, reason, _REMEDY)
     heat = [[by_scene[scene.val_index] for by_scene in maps] for scene in scenes]
     text = (
         f"Class activation maps from {_which_runs(data, seeds)}: the head's highest class probability at each place, "
         f"over all pyramid levels. All maps share one logarithmic scale. {_rule(stored, scenes, kinds)}"
     )
-    return FigureSpec(partial(heatmaps_plot, images, data.labels, heat), data.caption(text, seeds=seeds))
+    return PrintedFigure(data.caption(text, seeds=seeds), partial(heatmaps_plot, images, data.labels, heat))
 
 
 def detections_plot(
@@ -139,19 +140,19 @@ def _image_grid(
 ) -> tuple[Figure, list[list[Axes]]]:
     """Make a panel for each image and title, wrapping where there are too many for one line."""
     columns = _columns(len(titles))
-    lines = -(-len(titles) // columns)
+    lines = ceil(len(titles) / columns)
     aspects = [image.size_wh[1] / image.size_wh[0] for image in images for _ in range(lines)]
     text_in = 0.65 + len(aspects) * text_height_in + (len(aspects) - 1) * 0.2 * (lines > 1)
     panel_width_in = min((style.WIDTH_IN - 0.35) / columns - 0.08, (style.MAX_HEIGHT_IN - text_in) / sum(aspects))
     figure = style.canvas(text_in + panel_width_in * sum(aspects), max(4.5, 0.35 + columns * (panel_width_in + 0.08)))
-    cells = figure.add_gridspec(len(aspects), columns, height_ratios=aspects, wspace=0, hspace=0)
+    places = figure.add_gridspec(len(aspects), columns, height_ratios=aspects, wspace=0, hspace=0)
     grid = []
     for index, image in enumerate(images):
-        row = [figure.add_subplot(cells[index * lines * columns + place]) for place in range(len(titles))]
+        row = [figure.add_subplot(places[index * lines * columns + place]) for place in range(len(titles))]
         file_name = style.shortened(image.file_name, max(12, int(15 * panel_width_in * aspects[index * lines])))
         row[0].set_ylabel(f"{image.kind}\n{file_name}", size=7)
         for axes, title in zip(row, titles, strict=True) if index == 0 or lines > 1 else ():
-            axes.set_title(style.fitted(title, int(15 * panel_width_in) + 1), pad=3)
+            axes.set_title(style.wrapped(title, int(15 * panel_width_in) + 1), pad=3)
         grid.append(row)
     return figure, grid
 
@@ -216,7 +217,10 @@ def _read_image(folder: SceneFolder, scene: Scene) -> SceneImage:
 def _of_first_seeds(
     data: FigureData, load: Callable[[RunFolder], Stored | None], reason: str, advice: str = ""
 ) -> tuple[list[int], list[Stored]]:
-    """Load from each model's lowest seed that has what `load` reads. A model's best seed would flatter it."""
+    """Load from each model's lowest seed that has what `load` reads. A model's best seed would flatter it.
+
+    If a model has no such seed, the figure is left out for `reason`, in which {} stands for the model's name.
+    """
     seeds, found = [], []
     for label, row in zip(data.labels, data.rows, strict=True):
         for run in row.done:

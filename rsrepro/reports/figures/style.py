@@ -1,25 +1,16 @@
-"""Give all figures one look at the size of print, with fonts for any script, and save them as PDF and PNG."""
+"""Give all figures one look at the size of print, with fonts for any script."""
 
-import hashlib
-import io
-import pickle
 import textwrap
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import matplotlib
-import matplotlib.style
 from matplotlib import font_manager
 from matplotlib.artist import Artist
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullLocator, StrMethodFormatter
-
-from rsrepro.reports.folder import ReportFolder
 
 MAIN_FAMILY = "DejaVu Sans"
 
@@ -28,15 +19,8 @@ MAX_HEIGHT_IN = 8.5
 DPI = 200
 
 # Okabe and Ito's palette, which stays distinct under the common forms of colour blindness.
-BLUE, VERMILION, GREEN, PURPLE, ORANGE, SKY, YELLOW = (
-    "#0072B2",
-    "#D55E00",
-    "#009E73",
-    "#CC79A7",
-    "#E69F00",
-    "#56B4E9",
-    "#F0E442",
-)
+BLUE, VERMILION, GREEN, PURPLE = "#0072B2", "#D55E00", "#009E73", "#CC79A7"
+ORANGE, SKY, YELLOW = "#E69F00", "#56B4E9", "#F0E442"
 GREY = "#666666"
 _COLOURS = (BLUE, VERMILION, GREEN, PURPLE, ORANGE, SKY, GREY, "black")
 _DASHES = ("--", "-", "-.", ":")
@@ -100,7 +84,7 @@ def point_style(index: int) -> dict[str, Any]:
     return {"color": _COLOURS[index % len(_COLOURS)], "marker": _MARKERS[index % len(_MARKERS)], "linestyle": "none"}
 
 
-def fitted(name: str, characters: int = 26) -> str:
+def wrapped(name: str, characters: int = 26) -> str:
     """Break a name of any length into at most three lines."""
     return textwrap.fill(name, characters, max_lines=3, placeholder="…")
 
@@ -118,7 +102,7 @@ def row_font_size(rows: int, height_in: float) -> float:
 
 def add_legend(figure: Figure, handles: Sequence[Artist], labels: Sequence[str]) -> None:
     """Add a legend below the figure, in as many columns as fit."""
-    labels = [fitted(label, 50) for label in labels]
+    labels = [wrapped(label, 50) for label in labels]
     columns = max(1, int(figure.get_figwidth() * 15) // (8 + min(50, max(map(len, labels)))))
     # Matplotlib drops entries whose label begins with an underscore, so the texts are filled in afterwards.
     legend = figure.legend(handles, ["-"] * len(labels), loc="outside lower center", ncols=columns)
@@ -131,34 +115,6 @@ def plain_log_ticks(axis: Axis, span: float) -> None:
     axis.set_major_locator(LogLocator(subs=(1,) if span > 300 else (1, 3) if span > 30 else (1, 2, 5)))
     axis.set_major_formatter(StrMethodFormatter("{x:g}"))
     axis.set_minor_locator(NullLocator())
-
-
-def save_plot(plot: Callable[[], Figure], fonts: Fonts, folder: ReportFolder, stem: Path) -> list[Path]:
-    """Write the PDF and the PNG, and return where they went. `stem` is their path in the folder, without a suffix."""
-    stamp, names = _stamp(plot, fonts), [stem.with_suffix(".pdf"), stem.with_suffix(".png")]
-    contents = [folder.read(name) for name in names]
-    if not all(stamp.encode() in content for content in contents):
-        contents = _drawn(plot, fonts, stamp)
-    return list(folder.write(dict(zip(names, contents, strict=True))).values())
-
-
-def _drawn(plot: Callable[[], Figure], fonts: Fonts, stamp: str) -> list[bytes]:
-    # Publishers prefer TrueType embedding, but it cannot hold the PostScript outlines of many system fonts.
-    settings = {"font.family": list(fonts.families), "pdf.fonttype": 42 if len(fonts.families) == 1 else 3}
-    with matplotlib.style.context(["default", SETTINGS, settings]), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # The caption says so.
-        figure = plot()
-        raster, vector = io.BytesIO(), io.BytesIO()
-        figure.savefig(raster, format="png", dpi=DPI, metadata={"Comment": stamp}, pil_kwargs={"compress_level": 3})
-        figure.set_layout_engine(None)  # Laying out again would take as long as drawing.
-        figure.savefig(vector, format="pdf", dpi=DPI, metadata={"CreationDate": None, "Keywords": stamp})
-    return [vector.getvalue(), raster.getvalue()]
-
-
-def _stamp(plot: Callable[[], Figure], fonts: Fonts) -> str:
-    """Hash all that a plot depends on: its arguments, the fonts and the code that draws."""
-    code = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
-    return hashlib.sha256(pickle.dumps((plot, fonts.families, code, matplotlib.__version__))).hexdigest()
 
 
 def _absent_from(path: str, characters: frozenset[str]) -> frozenset[str]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from unicodedata import normalize
 
 from rsrepro.reports.render.panels import FONT_PT, GAP_PT, WORD, Panel, cell_width, panels, text_width
@@ -47,6 +47,16 @@ _PREAMBLE = r"""% Compile twice with: pdflatex report.tex
 \setlength{\emergencystretch}{4em}
 \setcounter{secnumdepth}{0}
 \raggedbottom"""
+
+_GLYPH_MACROS = r"""\makeatletter
+% Defines a character, unless LaTeX knows it already.
+\newcommand{\offerglyph}[3]{\@ifundefined{u8:\detokenize{#1}}{\DeclareUnicodeCharacter{#2}{#3\allowbreak}}{}}
+\makeatother
+% A character's code, in a box as wide as the character would be.
+\newcommand{\codebox}[2]{\resizebox{1em}{!}{\fboxsep=1pt\fbox{\shortstack{#1\\#2}}}}
+% A width and a path, with 1000 units to the em.
+\newcommand{\outline}[2]{\resizebox{\dimexpr 1em*#1/1000}{!}{\hbox to \dimexpr 10bp*#1/1000{%
+\vrule width 0pt height 7bp\pdfliteral{q 0.01 0 0 0.01 0 0 cm #2 f Q}\hss}}}"""
 
 
 def _raised(text: str) -> str:
@@ -116,9 +126,7 @@ def latex_document(chapters: Sequence[Chapter], root: Path, fragments: Mapping[s
     lines = [_PREAMBLE]
     included = "".join(path.read_text(encoding="utf-8") for path in fragments.values())
     if characters := sorted(character for character in set(body + included) if not character.isascii()):
-        from rsrepro.reports.render.glyphs import glyph_definitions  # It needs Matplotlib, which is slow to import.
-
-        lines.append(glyph_definitions(characters))
+        lines += [_GLYPH_MACROS, *_glyph_definitions(characters)]
     return "\n".join([*lines, r"\begin{document}", body, r"\end{document}", ""])
 
 
@@ -131,10 +139,13 @@ class _Block(NamedTuple):
 
 @dataclass(frozen=True)
 class _Writer:
+    """Writes the floats of one table."""
+
     table: PrintedTable
     chapter: Chapter
 
     def floats(self, layout: Sequence[Panel]) -> list[str]:
+        """Write the panels and then the notes, in as many floats as they need."""
         fits_column = len(layout) == 1 and layout[0].width <= _COLUMN_PT
         width = _COLUMN_PT if fits_column else max(_TEXT_PT, *(panel.width for panel in layout))
         notes = []
@@ -179,22 +190,23 @@ class _Writer:
             yield _joined([head, *page, _Block([r"\bottomrule", r"\end{tabular*}\par\medskip"], 0)])
 
     def _head(self, panel: Panel) -> _Block:
+        """Begin a tabular, and write its headings."""
         columns, groups = panel.table.columns, panel.table.column_groups
-        kinds = "".join(
-            column.align[0]
-            + (rf"@{{\hspace{{{overhang + GAP_PT * (column is not columns[-1]):.1f}pt}}}}" * bool(overhang))
-            for column, overhang in zip(columns, panel.overhangs, strict=True)
-        )
+        kinds = ""
+        for column, overhang in zip(columns, panel.overhangs, strict=True):
+            kinds += column.align[0]
+            if overhang:
+                kinds += rf"@{{\hspace{{{overhang if column is columns[-1] else overhang + GAP_PT:.1f}pt}}}}"
         source = [rf"\begin{{tabular*}}{{\linewidth}}{{@{{\extracolsep{{\fill}}}}{kinds}@{{}}}}", r"\toprule"]
         height = 2.0
         if groups:
             texts, rules, first = [], "", 1
             for (group, span), width in zip(groups, panel.group_widths, strict=True):
-                kind = "@{}" * (first == 1) + "c" + "@{}" * (first + span > len(columns))
+                last = first + span - 1
+                kind = ("@{}c" if first == 1 else "c") + ("@{}" if last == len(columns) else "")
                 texts.append(rf"\multicolumn{{{span}}}{{{kind}}}{{{self._heading(group, width, 'center')}}}")
-                rules += rf"\cmidrule(l{'r' * (first + span <= len(columns))}){{{first}-{first + span - 1}}}" * bool(
-                    group
-                )
+                if group:
+                    rules += rf"\cmidrule({'l' if last == len(columns) else 'lr'}){{{first}-{last}}}"
                 first += span
             source += [" & ".join(texts) + r" \\", rules]
             height += 0.6 + max(map(_lines, (text_width(group) for group, _ in groups), panel.group_widths))
@@ -244,6 +256,7 @@ def _reference(number: str, chapter: Chapter | None) -> str:
 
 
 def _wrapped(source: str, natural: float, width: float, align: str, position: str) -> str:
+    """Put a text in a box of `width`, if its natural width is greater."""
     if _lines(natural, width) == 1:
         return source
     return rf"\parbox[{position}]{{{width:.1f}pt}}{{{_RAGGED[align]} {source}\strut}}"
@@ -255,6 +268,7 @@ def _lines(natural: float, width: float) -> int:
 
 
 def _pages(blocks: Sequence[_Block], room: float) -> list[list[_Block]]:
+    """Share blocks among pages of `room` lines, in order."""
     pages: list[list[_Block]] = [[]]
     for block in blocks:
         if pages[-1] and sum(each.height for each in pages[-1]) + block.height > room:
@@ -278,10 +292,8 @@ def _chapter(chapter: Chapter, root: Path, fragments: Mapping[str, Path]) -> Ite
     def passages(place: str) -> Iterator[str]:
         for passage in chapter.passages_at(place):
             yield rf"\subsection{{{escape(passage.title)}}}"
-            yield from paragraphs(*passage.paragraphs)
-            if passage.items:
-                items = (rf"\item {item}" for item in paragraphs(*passage.items))
-                yield from (r"\begin{itemize}", *items, r"\end{itemize}")
+            items = (rf"\item {item}" for item in paragraphs(*passage.items))
+            yield from (*paragraphs(passage.lead), r"\begin{itemize}", *items, r"\end{itemize}")
 
     yield rf"\section{{\raggedright {escape(chapter.title)}}}"
     yield from paragraphs(chapter.citation, *chapter.summary, *chapter.limits, chapter.progress)
@@ -302,3 +314,34 @@ def _chapter(chapter: Chapter, root: Path, fragments: Mapping[str, Path]) -> Ite
     if chapter.methods:
         yield r"\subsection{Methods}"
         yield from paragraphs(chapter.methods)
+
+
+def _glyph_definitions(characters: Sequence[str]) -> Iterator[str]:
+    """Draw the characters that pdflatex has no font for, such as Chinese, from the outlines of an installed font.
+
+    report.tex then needs no CJK package. A character that no installed font has is shown by its code.
+    """
+    # Matplotlib is slow to import, and most reports have no such character.
+    from matplotlib.font_manager import FontProperties
+    from matplotlib.textpath import TextPath
+
+    from rsrepro.reports.figures.style import fonts_for
+
+    fonts = fonts_for("".join(characters))
+    for character in characters:
+        code = f"{ord(character):04X}"
+        if character in fonts.lacking or not character.isprintable():
+            drawing = " " if character.isspace() else rf"\codebox{{{code[:-2]}}}{{{code[-2:]}}}"
+        else:
+            shape = TextPath((0, 0), character, size=1000, prop=FontProperties(family=list(fonts.families)))
+            drawing = _outline(shape.to_polygons() if len(shape) else [])
+        yield rf"\offerglyph{{{character}}}{{{code}}}{{{drawing}}}"
+
+
+def _outline(polygons: Sequence[Any]) -> str:
+    """Write polygons, each of (n, 2) points, as a PDF path: it moves to a first point and draws lines to the rest."""
+    if not polygons:
+        return " "
+    steps = (f"{x:.0f} {y:.0f} {'l' if index else 'm'}" for polygon in polygons for index, (x, y) in enumerate(polygon))
+    width = max(x for polygon in polygons for x, _ in polygon) + 50
+    return rf"\outline{{{width:.0f}}}{{{' '.join(steps)}}}"

@@ -18,7 +18,7 @@ GAP_PT = 6
 
 _NARROWEST_TEXT_PT = (95, 70, 45, 20)
 """How narrow a column of text may get. The last two break words, and serve only where a panel would overflow."""
-_BOLD = 1.16
+_BOLD = 1.16  # How much wider bold type is.
 _CHARACTERS_PT = {
     character: width
     for characters, width in [
@@ -40,6 +40,8 @@ WORD = re.compile(r"[^ -]+-?")
 
 @dataclass(frozen=True)
 class Panel:
+    """Those of a table's columns that stand side by side on the page."""
+
     table: PrintedTable  # With only this panel's columns. Footnote letters are still those of the whole table.
     widths: tuple[float, ...]  # Of each column's text. Whatever is wider must wrap.
     overhangs: tuple[float, ...]  # Room for footnote letters to the right of a column of numbers.
@@ -67,32 +69,32 @@ def panels(table: PrintedTable, width: float) -> list[Panel]:
     """Divide the columns among as few panels as fit the width. Each panel repeats those that name a row."""
     sections = (replace(each, rows=tuple(tuple(map(_unspaced, row)) for row in each.rows)) for each in table.sections)
     table = replace(table, sections=tuple(sections))
-    rows, bodies, overhangs = table.rows, [], []
+    rows, bodies, overhangs = table.rows, [], []  # A column's body is the width of its widest cell.
     for index, column in enumerate(table.columns):
         cells, is_text = [row[index] for row in rows], column.align == "left"
         bodies.append(max((cell_width(table, cell, with_mark=is_text) for cell in cells), default=0))
         marks = (text_width(table.mark(cell)) for cell in cells if cell.footnotes and not is_text)
         overhangs.append(max(marks, default=0))
 
-    def fitted(narrowest: float) -> list[Panel]:
+    def layout(narrowest: float) -> list[Panel]:
         least = _least_widths(table, bodies, narrowest)
         parts = _parts(table, [own + overhang + GAP_PT for own, overhang in zip(least, overhangs, strict=True)], width)
         return [_panel(table, part, least, bodies, overhangs, width) for part in parts]
 
-    tries = [fitted(_NARROWEST_TEXT_PT[0])]
+    # Text wraps more narrowly only if that saves a panel, and words break only if nothing else fits.
+    tries = [layout(_NARROWEST_TEXT_PT[0])]
     if len(tries[0]) == 1 and _fit(tries[0], width):
         return tries[0]
-    tries.append(fitted(_NARROWEST_TEXT_PT[1]))
+    tries.append(layout(_NARROWEST_TEXT_PT[1]))
     for narrowest in _NARROWEST_TEXT_PT[2:]:
         if not _fit(tries[-1], width):
-            tries.append(fitted(narrowest))
+            tries.append(layout(narrowest))
     return min((each for each in tries if _fit(each, width)), key=len, default=tries[-1])
 
 
 def _unspaced(cell: Cell) -> Cell:
     """Close up a mean and its deviation, which saves a column's worth of room in a wide table."""
-    is_mean = cell.pair is not None and cell.pair.kind == "mean"
-    return replace(cell, text=cell.text.replace(" ", "")) if is_mean else cell
+    return replace(cell, text="±".join(cell.numbers)) if cell.pair == "mean" else cell
 
 
 def _fit(parts: Sequence[Panel], width: float) -> bool:
@@ -159,6 +161,8 @@ def _panel(
         for section in table.sections
     )
     own = replace(table, columns=tuple(table.columns[index] for index in part), sections=sections)
-    each = iter(widths)
-    spans = (sum(next(each) + GAP_PT for _ in range(span)) - GAP_PT for _, span in own.column_groups)
-    return Panel(own, tuple(widths), tuple(overhangs[index] for index in part), tuple(spans))
+    group_widths, start = [], 0
+    for _, span in own.column_groups:
+        group_widths.append(sum(each + GAP_PT for each in widths[start : start + span]) - GAP_PT)
+        start += span
+    return Panel(own, tuple(widths), tuple(overhangs[index] for index in part), tuple(group_widths))

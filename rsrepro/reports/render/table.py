@@ -1,19 +1,23 @@
 """Hold a report's tables, figures and chapters as plain text and structure. Renderers escape it."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby, takewhile
 from pathlib import Path
 from string import ascii_lowercase
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal
 
 from rsrepro.records import digest
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 TO_FILL = "To fill what is missing:"
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]+")
 # Unicode sets these two characters aside for a program's own use, so no name holds them.
-REFERENCE = re.compile("\ufdd0([^\ufdd0\ufdd1]*)\ufdd1")
+_REFERENCE = re.compile("\ufdd0([^\ufdd0\ufdd1]*)\ufdd1")
 
 Tone = Literal["", "good", "fair", "bad", "muted"]
 
@@ -26,33 +30,24 @@ class Column:
 
     @property
     def full_title(self) -> str:
-        """The title with its group, for formats that have one line of headings."""
+        """Join the title to its group, for formats that have one line of headings."""
         return f"{self.group}: {self.title}" if self.group else self.title
-
-
-class Pair(NamedTuple):
-    """The two numbers of a cell, as printed, for formats that set them apart or closer together."""
-
-    kind: Literal["mean", "interval"]  # A mean and its deviation, or an interval's ends.
-    first: str
-    second: str
 
 
 @dataclass(frozen=True)
 class Cell:
+    """What one cell of a printed table says, and how it looks."""
+
     text: str
     bold: bool = False
     tone: Tone = ""  # Colour, where the format has it. The text says as much without.
     footnotes: tuple[str, ...] = ()
-    pair: Pair | None = None
+    numbers: tuple[str, ...] = ()  # What a spreadsheet gets, where it could not read the text: "-1.5" for "−1.5".
+    pair: Literal["", "mean", "interval"] = ""  # Two numbers are a mean and its deviation, or an interval's ends.
 
     @classmethod
     def of_mean(cls, mean: str, std: str) -> "Cell":
-        return cls(f"{mean} ± {std}", pair=Pair("mean", mean, std))
-
-    @classmethod
-    def of_interval(cls, low: str, high: str) -> "Cell":
-        return cls(f"[{low}, {high}]", pair=Pair("interval", low, high))
+        return cls(f"{mean} ± {std}", numbers=(mean, std), pair="mean")
 
 
 @dataclass(frozen=True)
@@ -86,7 +81,7 @@ class PrintedTable:
 
     @cached_property
     def marks(self) -> dict[str, str]:
-        """Each footnote's letter, in reading order."""
+        """Give each footnote its letter, in reading order."""
         texts = dict.fromkeys(text for row in self.rows for cell in row for text in cell.footnotes)
         return {text: ascii_lowercase[index % 26] * (index // 26 + 1) for index, text in enumerate(texts)}
 
@@ -97,8 +92,9 @@ class PrintedTable:
     @property
     def notes_below(self) -> list[tuple[str, str]]:
         """List what stands under the table in every format, each with its footnote's letter or with none."""
-        notes = [("", self.conditions), *((mark, text) for text, mark in self.marks.items())]
-        return [(mark, text) for mark, text in (*notes, *(("", note) for note in self.notes)) if text]
+        footnotes = [(mark, text) for text, mark in self.marks.items()]
+        notes = [("", self.conditions), *footnotes, *(("", note) for note in self.notes)]
+        return [(mark, text) for mark, text in notes if text]
 
     @property
     def naming_columns(self) -> int:
@@ -115,26 +111,26 @@ class PrintedTable:
 
 @dataclass(frozen=True)
 class Passage:
-    """A titled section of the chapter, of paragraphs and then a list."""
+    """A titled section of a chapter, made of a paragraph and then a list."""
 
     title: str
-    paragraphs: tuple[str, ...] = ()
+    lead: str
     items: tuple[str, ...] = ()
     place: Literal["results", "setup"] = "results"  # After the study's tables, or before the recipe and the splits.
-    advice: tuple[str, ...] = ()  # Sentences for the page alone.
-    commands: tuple[str, ...] = ()  # Likewise. They follow the advice.
+    commands: tuple[str, ...] = ()  # They would train what the list says is missing. Only the page shows them.
 
 
 @dataclass(frozen=True)
-class DrawnFigure:
-    """A figure and its caption. One that was left out has no files, and `omitted` says why."""
+class PrintedFigure:
+    """A plot with its caption, or the reason why it is left out. A study's `Figure` only names its kind and models."""
 
-    name: str  # The files' stem: lower-case letters, digits and hyphens.
-    title: str
     caption: str = ""
-    pdf: Path | None = None
+    plot: "Callable[[], Figure] | None" = None  # A `partial`, whose arguments are all that the drawing depends on.
+    name: str = ""  # The stem of its files: lower-case letters, digits and hyphens.
+    title: str = ""
+    pdf: Path | None = None  # Both files are there once it is drawn.
     png: Path | None = None
-    omitted: str = ""
+    omitted: str = ""  # Why there is no plot.
     advice: str = ""  # How to get one that was left out.
 
 
@@ -145,17 +141,17 @@ class Chapter:
     study: str
     folder: Path  # Relative to the report.
     title: str
-    citation: str
-    summary: tuple[str, ...]  # The first box: what was found, with the main finding first.
-    progress: str  # How many of its runs have finished.
-    verdicts: PrintedTable | None  # None until a row beside the baseline has a finished run.
-    results: tuple[tuple[PrintedTable, ...], ...]  # Each of the study's tables, then its subtables.
-    setup: tuple[PrintedTable, ...]
-    methods: str  # Empty until a run has finished.
-    not_run: str  # The study's other tables, and how to get them. Only the page shows it.
+    citation: str = ""
+    summary: tuple[str, ...] = ()  # The first box: what was found, with the main finding first.
     limits: tuple[str, ...] = ()  # The rest of the first box: what the findings rest on, and how much was tested.
+    progress: str = ""  # How many of its runs have finished.
+    verdicts: PrintedTable | None = None  # None until a row beside the baseline has a finished run.
+    results: tuple[tuple[PrintedTable, ...], ...] = ()  # Each of the study's tables, then its subtables.
+    not_run: str = ""  # The study's other tables, and how to get them. Only the page shows it.
     passages: tuple[Passage, ...] = ()
-    figures: tuple[DrawnFigure, ...] = ()
+    figures: tuple[PrintedFigure, ...] = ()
+    setup: tuple[PrintedTable, ...] = ()
+    methods: str = ""  # Empty until a run has finished.
 
     @property
     def main_table(self) -> PrintedTable | None:
@@ -194,10 +190,10 @@ def reference(number: str) -> str:
 
 def with_references(text: str) -> list[tuple[str, str]]:
     """Cut a text into pairs of plain text and the number of the table that follows it, which is empty at the end."""
-    pieces = REFERENCE.split(_CONTROLS.sub(" ", text).strip())
+    pieces = _REFERENCE.split(_CONTROLS.sub(" ", text).strip())
     return list(zip(pieces[::2], [*pieces[1::2], ""], strict=True))
 
 
 def one_line(text: str) -> str:
     """Spell out references, and drop the control characters that would end a row or be obeyed by a terminal."""
-    return _CONTROLS.sub(" ", REFERENCE.sub(r"Table \1", text)).strip()
+    return _CONTROLS.sub(" ", _REFERENCE.sub(r"Table \1", text)).strip()

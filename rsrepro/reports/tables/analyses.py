@@ -1,6 +1,7 @@
 """Make the subtables for what papers do not report: effects, seeds, classes, errors, protocols, sizes and subsets."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import product
 
@@ -14,7 +15,6 @@ from rsrepro.reports.comparisons import (
     with_sample_noise,
 )
 from rsrepro.reports.experiment import Experiment
-from rsrepro.reports.frame import SIZE_METRICS, whole_scenes
 from rsrepro.reports.render.table import Cell, Column, PrintedTable, Section
 from rsrepro.reports.statistics import average_effects, contrast, paired_difference
 from rsrepro.reports.tables import cells
@@ -23,8 +23,8 @@ from rsrepro.studies.study import Table
 _SUBSETS = {
     "val": "Validation",
     "test": "Test",
-    whole_scenes("val"): "Whole validation scenes",
-    whole_scenes("test"): "Whole test scenes",
+    "val scenes": "Whole validation scenes",
+    "test scenes": "Whole test scenes",
 }
 
 
@@ -49,9 +49,8 @@ def effects_subtable(experiment: Experiment, table: Table) -> PrintedTable | Non
             p = cells.p_cell(effect.new_images_p_value or effect.p_value, effect)
             name = Cell(" × ".join(labels[module] for module in term))
             lines.append((name, *cells.gain_cells(effect), cells.new_images_cell(effect), p))
-        sections.append(
-            Section(tuple(lines), cells.section_heading(experiment, table, dataset, formatting.METRICS[metric]))
-        )
+        heading = cells.section_heading(experiment, table, dataset, formatting.METRICS[metric])
+        sections.append(Section(tuple(lines), heading))
         done, planned = sum(map(len, scores.values())), len(models) * len(experiment.seeds)
         diverged = sum(len(experiment.runs(model, dataset).seeds("diverged")) for model in models.values())
         notes.append(
@@ -79,6 +78,7 @@ def effects_subtable(experiment: Experiment, table: Table) -> PrintedTable | Non
 
 
 def seeds_subtable(experiment: Experiment, table: Table) -> PrintedTable:
+    """Tabulate each row's mAP with each seed."""
     seeds = sorted(cells.finished_seeds(experiment.row_runs(table)))
     sections = []
     for dataset, metric in product(experiment.datasets(table), JUDGED_METRICS):
@@ -101,23 +101,20 @@ def classes_subtable(experiment: Experiment, table: Table, dataset: str) -> Prin
 
     def scores(model: str) -> Iterable[Cell]:
         by_class = (experiment.scores(model, dataset, "map50", class_name=name) for name in split.classes)
-        return (cells.mean_cell(by_seed, decimals=1) for by_seed in by_class)
+        return (cells.scores_cell(by_seed, decimals=1) for by_seed in by_class)
 
     def gains(model: str) -> Iterable[Cell]:
         by_class = (gain_over(experiment, model, table.baseline, dataset, "map50", name) for name in split.classes)
-        return (cells.plain(formatting.points(gain.value if gain else None, decimals=1)) for gain in by_class)
+        return (cells.gain_cell(gain, decimals=1) for gain in by_class)
 
-    counts = (Cell(f"{count:,}") for count in split.test_objects or split.val_objects)
+    counts = map(cells.count_cell, split.test_objects or split.val_objects)
     sections = [
         Section(((Cell(f"Objects ({formatting.scored_subset(split)})"), Cell(""), *counts),)),
         _section(experiment, table, dataset, "AP50 (%)", scores),
         _section(experiment, table, dataset, f"Gain over {experiment.name(table.baseline)}", gains, baseline=False),
     ]
-    notes = [
-        cells.MEAN_NOTE,
-        cells.GAIN_NOTE,
-        "A class with few objects can gain or lose much by the choice of images.",
-    ]
+    caution = "A class with few objects can gain or lose much by the choice of images."
+    notes = [cells.MEAN_NOTE, cells.GAIN_NOTE, caution]
     columns = [cells.MODEL, cells.SEEDS, *map(Column, split.classes)]
     return cells.subtable(experiment, table, "classes", "AP50 by class", columns, sections, notes)
 
@@ -127,22 +124,26 @@ def errors_subtable(experiment: Experiment, table: Table, dataset: str) -> Print
 
     Return None unless every done run has an analysis, so that all the means are over the table's own seeds.
     """
-    if any(
-        len(experiment.analyses(r.model, dataset)) < len(experiment.runs(r.model, dataset).done) for r in table.rows
-    ):
+    if any(experiment.lacks_analyses(row.model, dataset) for row in table.rows):
         return None
 
     def lost(model: str) -> Iterable[Cell]:
         by_kind = lost_by_error_kind(experiment, model, dataset)
-        return (cells.mean_cell(by_kind[kind]) for kind in ERROR_KINDS)
+        return (cells.scores_cell(by_kind[kind]) for kind in ERROR_KINDS)
 
-    def gains(model: str, part: int) -> Iterable[Cell]:
+    def gains(model: str) -> Iterable[Cell]:
         by_kind = gain_by_error_kind(experiment, model, table.baseline, dataset)
-        return (cells.gain_cells(by_kind.get(kind))[part] for kind in ERROR_KINDS)
+        return (cells.gain_cell(by_kind.get(kind)) for kind in ERROR_KINDS)
 
-    sections = [_section(experiment, table, dataset, "Points of mAP50 lost", lost)]
-    for part, heading in enumerate([f"Gain over {experiment.name(table.baseline)}", "95% interval on these images"]):
-        sections.append(_section(experiment, table, dataset, heading, partial(gains, part=part), baseline=False))
+    def intervals(model: str) -> Iterable[Cell]:
+        by_kind = gain_by_error_kind(experiment, model, table.baseline, dataset)
+        return (cells.these_images_cell(by_kind.get(kind)) for kind in ERROR_KINDS)
+
+    sections = [
+        _section(experiment, table, dataset, "Points of mAP50 lost", lost),
+        _section(experiment, table, dataset, f"Gain over {experiment.name(table.baseline)}", gains, baseline=False),
+        _section(experiment, table, dataset, "95% interval on these images", intervals, baseline=False),
+    ]
     notes = [
         cells.MEAN_NOTE,
         "The kinds are TIDE's, and Both is a wrong class with a poor location. The loss to a kind is what mending it "
@@ -157,12 +158,11 @@ def protocols_subtable(experiment: Experiment, table: Table) -> PrintedTable:
 
     def line(model: str, dataset: str, metric: str) -> Iterable[Cell]:
         paper, strict = (experiment.scores(model, dataset, metric, protocol=protocol) for protocol in PROTOCOLS)
-        yield from map(cells.mean_cell, (paper, strict))
+        yield from map(cells.scores_cell, (paper, strict))
         # The last epoch is always validated by the `paper` rule, but never tested by it.
         results = {} if experiment.splits[dataset].test_images else experiment.runs(model, dataset).results
         last = {seed: getattr(result.history[-1].accuracy, metric) for seed, result in results.items()}
-        for step in (paired_difference(paper, last), paired_difference(last, strict)):
-            yield cells.gain_cells(step)[0]
+        yield from map(cells.gain_cell, (paired_difference(paper, last), paired_difference(last, strict)))
         for protocol, ours in zip(PROTOCOLS, (paper, strict), strict=True):
             baseline = experiment.scores(table.baseline, dataset, metric, protocol=protocol)
             yield from cells.gain_cells(None if model == table.baseline else paired_difference(ours, baseline))
@@ -175,7 +175,7 @@ def protocols_subtable(experiment: Experiment, table: Table) -> PrintedTable:
         " ".join(f"Protocol {protocol}: {meaning}." for protocol, meaning in formatting.PROTOCOL_MEANINGS.items()),
         f"Scores are on the {' or '.join(subsets)} subset. On validation, the last epoch scored by the paper "
         "protocol's AP rule divides the protocols' difference into its two causes.",
-        f"{cells.MEAN_NOTE} {cells.GAIN_NOTE} {cells.SEEDS_ONLY_NOTE}",
+        cells.SEEDS_ONLY_NOTE,
     ]
     if any(experiment.splits[name].oriented for name in experiment.datasets(table)):
         notes.append(
@@ -187,45 +187,47 @@ def protocols_subtable(experiment: Experiment, table: Table) -> PrintedTable:
 
 
 def object_sizes_subtable(experiment: Experiment, table: Table) -> PrintedTable:
+    """Tabulate each row's AP and gain for small, medium and large objects."""
+
     def line(model: str, dataset: str) -> Iterable[Cell]:
-        for metric in SIZE_METRICS:
-            none = Cell(
-                formatting.NOTHING, footnotes=(f"The scored images hold no {metric.removeprefix('ap_')} object.",)
-            )
-            yield cells.mean_cell(scores) if (scores := experiment.scores(model, dataset, metric)) else none
+        for metric, size in formatting.OBJECT_SIZES.items():
+            if scores := experiment.scores(model, dataset, metric):
+                yield cells.scores_cell(scores)
+            else:
+                yield replace(cells.EMPTY, tone="", footnotes=(f"The scored images hold no {size} object.",))
             yield from cells.gain_cells(gain_over(experiment, model, table.baseline, dataset, metric))
 
     sections = [
         _section(experiment, table, name, "", partial(line, dataset=name)) for name in experiment.datasets(table)
     ]
     columns = [cells.MODEL, cells.SEEDS]
-    for size in (metric.removeprefix("ap_").capitalize() for metric in SIZE_METRICS):
+    for size in map(str.capitalize, formatting.OBJECT_SIZES.values()):
         columns += [Column("AP (%)", size), *cells.gain_columns(size)]
     notes = [
         "AP is COCO's AP50:95 at the protocol's checkpoint. Small objects cover less than 32² pixels of the original "
         "image, and large ones more than 96².",
-        f"{cells.MEAN_NOTE} {cells.GAIN_NOTE} {cells.SEEDS_ONLY_NOTE}",
+        cells.SEEDS_ONLY_NOTE,
     ]
     return cells.subtable(experiment, table, "object-sizes", "AP by object size", columns, sections, notes)
 
 
 def subsets_subtable(experiment: Experiment, table: Table) -> PrintedTable | None:
     """Tabulate validation beside test, and tiles beside whole scenes. Return None where there is only one."""
-    places = list(product(table.rows, experiment.datasets(table)))
-    scored = [s for s in _SUBSETS if any(experiment.scores(row.model, name, "map50", subset=s) for row, name in places)]
+    runs = [run for row in experiment.row_runs(table) for run in row.done]
+    scored = [name for name in _SUBSETS if any(experiment.protocol in run.scores.get(name, ()) for run in runs)]
     if len(scored) < 2:
         return None
 
     def line(model: str, dataset: str, metric: str) -> Iterable[Cell]:
         for subset in scored:
             ours, baseline = (experiment.scores(m, dataset, metric, subset=subset) for m in (model, table.baseline))
-            yield cells.mean_cell(ours)
+            yield cells.scores_cell(ours)
             yield from cells.gain_cells(None if model == table.baseline else paired_difference(ours, baseline))
 
     columns = [cells.MODEL, cells.SEEDS]
     for subset in scored:
         columns += [Column("Score", _SUBSETS[subset]), *cells.gain_columns(_SUBSETS[subset])]
-    notes = [f"{cells.MEAN_NOTE} {cells.GAIN_NOTE} {cells.SEEDS_ONLY_NOTE}"]
+    notes = [cells.SEEDS_ONLY_NOTE]
     if has_scenes := not {"val", "test"}.issuperset(scored):
         notes.append("Whole scenes are scored after their tiles' detections are merged. The other tables score tiles.")
     title = "Tiles and whole scenes" if has_scenes else "Validation and test scores"
@@ -235,10 +237,8 @@ def subsets_subtable(experiment: Experiment, table: Table) -> PrintedTable | Non
 def _by_metric(experiment: Experiment, table: Table, line: Callable[..., Iterable[Cell]]) -> Sequence[Section]:
     """Make a section for each dataset and mAP, whose lines `line(model, dataset, metric)` fills."""
     return [
-        _section(
-            experiment, table, name, f"{formatting.METRICS[metric]} (%)", partial(line, dataset=name, metric=metric)
-        )
-        for name, metric in product(experiment.datasets(table), JUDGED_METRICS)
+        _section(experiment, table, name, f"{formatting.METRICS[m]} (%)", partial(line, dataset=name, metric=m))
+        for name, m in product(experiment.datasets(table), JUDGED_METRICS)
     ]
 
 

@@ -6,21 +6,23 @@ from dataclasses import replace
 
 from rsrepro.catalog.entry import FIDELITY_MEANINGS
 from rsrepro.reports import comparisons, formatting
-from rsrepro.reports.experiment import Experiment, file_stem
-from rsrepro.reports.frame import RowRuns
+from rsrepro.reports.experiment import Experiment, RowRuns, file_stem
 from rsrepro.reports.render.table import Cell, Column, PrintedTable, Section
-from rsrepro.reports.statistics import Estimate, Interval, MeanStd, summarize
+from rsrepro.reports.statistics import Estimate, Interval, MeanStd, mean_std
 from rsrepro.runs.folder import RunState
 from rsrepro.runs.results import Cost
 from rsrepro.studies.study import Metric, Row, Table
 
 COST_METRICS: tuple[Metric, ...] = ("params", "gflops", "fps")
-EMPTY = Cell(formatting.NOTHING, tone="muted")
+EMPTY = Cell("–", tone="muted", numbers=("",))
 MODEL, SEEDS = Column("Model", align="left"), Column("n")
 INTERVAL_COLUMNS = Column("On these images"), Column("On new images")
 MEAN_NOTE = "Scores are means ± sample standard deviations over n seeds."
 GAIN_NOTE = "A gain is the mean difference, in percentage points, over the seeds that both models have finished."
-SEEDS_ONLY_NOTE = "Its 95% t interval holds on these images: it covers the seeds, and not the choice of images."
+SEEDS_ONLY_NOTE = (
+    f"{MEAN_NOTE} {GAIN_NOTE} Its 95% t interval holds on these images: it covers the seeds, and not the choice of "
+    "images."
+)
 INTERVALS_NOTE = (
     "Brackets hold 95% intervals. The one on these images is a t interval, and covers the seeds. "
     "The one on new images also covers the choice of images, by a bootstrap of scenes."
@@ -61,29 +63,16 @@ def subtable(
     )
 
 
-def plain(text: str) -> Cell:
-    """Make a cell of a text, which is grey if it holds no number."""
-    return EMPTY if text == formatting.NOTHING else Cell(text)
-
-
 def label_cell(experiment: Experiment, row: Row) -> Cell:
     """Name a row's model, with footnotes on whatever the name does not say."""
     name, model = experiment.name(row.model), experiment.described[row.model]
-    notes = [what_ran(experiment, row.model), formatting.own_recipe(experiment, row.model)]
+    notes = [formatting.what_ran(experiment, row.model), formatting.own_recipe(experiment, row.model)]
     if row.label not in (name, row.model, model.label):
         notes.append(f"{name} is the row {row.label}.")
     if model.fidelity == "approximation":
         name += " (approx.)"
         notes.append(f"An approximation: {FIDELITY_MEANINGS['approximation']}.")
     return Cell(name, footnotes=tuple(filter(None, notes)))
-
-
-def what_ran(experiment: Experiment, model: str) -> str:
-    """Say which model stands behind a name that does not tell. It is empty where the name does."""
-    name, described = experiment.name(model), experiment.described[model]
-    network = described.network.label.replace("YOLOv", "YOLO")  # Papers write both YOLOv11n and YOLO11n.
-    is_plain = name == described.label or f"{name} ".replace("YOLOv", "YOLO").startswith(f"{network} ")
-    return "" if is_plain else f"{name} is {described.label}."
 
 
 def seeds_cell(runs: RowRuns) -> Cell:
@@ -95,8 +84,9 @@ def seeds_cell(runs: RowRuns) -> Cell:
     groups = [(runs.seeds("pending") + runs.seeds("running"), "not finished")]
     groups += [(runs.seeds(state), words) for state, words in _UNFINISHED.items()]
     note = "; ".join(f"{formatting.named_seeds(seeds)} {words}" for seeds, words in groups if seeds)
-    text = f"{len(runs.done)} of {len(runs.runs)}" if runs.done else "diverged" if runs.seeds("diverged") else "missing"
-    return Cell(text, tone="bad" if runs.seeds("diverged") else "muted", footnotes=(f"{note.capitalize()}.",))
+    cell = Cell("diverged", tone="bad") if runs.seeds("diverged") else Cell("missing", tone="muted")
+    text = f"{len(runs.done)} of {len(runs.runs)}" if runs.done else cell.text
+    return replace(cell, text=text, footnotes=(f"{note.capitalize()}.",))
 
 
 def lead_cells(experiment: Experiment, table: Table, row: Row, dataset: str) -> list[Cell]:
@@ -107,27 +97,40 @@ def lead_cells(experiment: Experiment, table: Table, row: Row, dataset: str) -> 
     if len(shared) < len(runs.done):
         note = "The baseline has finished none of these seeds, so there is no gain."
         if shared:
-            note = (
-                f"The gain is over {formatting.named_seeds(shared)} alone: the baseline has finished no other of these."
-            )
+            seeds = formatting.named_seeds(shared)
+            note = f"The gain is over {seeds} alone: the baseline has finished no other of these."
         cell = replace(cell, footnotes=(*cell.footnotes, note))
     return [label_cell(experiment, row), cell]
 
 
-def mean_cell(by_seed: dict[int, float], decimals: int = 2) -> Cell:
-    return summary_cell(summarize(by_seed.values()), decimals)
+def count_cell(count: int) -> Cell:
+    return Cell(f"{count:,}", numbers=(str(count),))
 
 
-def summary_cell(summary: MeanStd | None, decimals: int, scale: float = 100) -> Cell:
+def scores_cell(by_seed: dict[int, float], decimals: int = 2) -> Cell:
+    return mean_cell(mean_std(by_seed.values()), decimals)
+
+
+def mean_cell(value: MeanStd | None, decimals: int, scale: float = 100) -> Cell:
     """Write a mean, with its deviation if it has one. The default scale makes percentages of fractions."""
-    if summary is None:
+    if value is None:
         return EMPTY
-    mean = f"{summary.mean * scale:.{decimals}f}"
-    return Cell(mean) if summary.std is None else Cell.of_mean(mean, f"{summary.std * scale:.{decimals}f}")
+    mean = f"{value.mean * scale:.{decimals}f}"
+    return Cell(mean, numbers=(mean,)) if value.std is None else Cell.of_mean(mean, f"{value.std * scale:.{decimals}f}")
+
+
+def points_cell(difference: float | None, decimals: int = 2) -> Cell:
+    """Write a difference of fractions in points, with its sign."""
+    if difference is None:
+        return EMPTY
+    return Cell(formatting.points(difference, decimals), numbers=(formatting.points(difference, decimals, plain=True),))
 
 
 def interval_cell(interval: Interval | None) -> Cell:
-    return Cell.of_interval(*map(formatting.points, interval)) if interval else EMPTY
+    if interval is None:
+        return EMPTY
+    ends = tuple(formatting.points(end, plain=True) for end in interval)
+    return Cell(formatting.interval(interval), numbers=ends, pair="interval")
 
 
 def gain_columns(group: str = "") -> list[Column]:
@@ -135,11 +138,19 @@ def gain_columns(group: str = "") -> list[Column]:
 
 
 def gain_cells(gain: Estimate | None) -> list[Cell]:
-    """Return a gain, and its interval on these images or why it has none."""
-    if gain is None:
-        return [EMPTY, EMPTY]
-    reason = "no spread" if gain.degrees_of_freedom else "one seed"
-    return [Cell(formatting.points(gain.value)), interval_cell(gain.interval) if gain.interval else Cell(reason)]
+    """Return the cells under `gain_columns`."""
+    return [gain_cell(gain), these_images_cell(gain)]
+
+
+def gain_cell(gain: Estimate | None, decimals: int = 2) -> Cell:
+    return points_cell(gain.value if gain else None, decimals)
+
+
+def these_images_cell(gain: Estimate | None) -> Cell:
+    """Return a gain's interval on these images, or why it has none."""
+    if gain and gain.interval is None:
+        return Cell("no spread" if gain.degrees_of_freedom else "one seed")
+    return interval_cell(gain.interval if gain else None)
 
 
 def new_images_cell(gain: Estimate | None) -> Cell:
@@ -147,9 +158,10 @@ def new_images_cell(gain: Estimate | None) -> Cell:
 
 
 def p_cell(p: float | None, gain: Estimate | None) -> Cell:
-    if p is not None and gain and gain.new_images_interval is None:
-        return Cell(formatting.p_value(p), footnotes=("This p holds on these images alone.",))
-    return plain(formatting.p_value(p))
+    if p is None:
+        return EMPTY
+    notes = ("This p holds on these images alone.",) if gain and gain.new_images_interval is None else ()
+    return Cell("< 0.001" if p < 0.001 else f"{p:.3f}", footnotes=notes)
 
 
 def with_best(cells: Sequence[Cell], values: Sequence[float | None], *, lowest: bool = False) -> list[Cell]:
@@ -171,16 +183,15 @@ def section_heading(experiment: Experiment, table: Table, dataset: str, *more: s
 
 
 def table_conditions(experiment: Experiment, table: Table, *, protocol: bool = True) -> str:
-    return formatting.conditions(
-        experiment, experiment.datasets(table), finished_seeds(experiment.row_runs(table)), protocol=protocol
-    )
+    seeds = finished_seeds(experiment.row_runs(table))
+    return formatting.conditions(experiment, experiment.datasets(table), seeds, protocol=protocol)
 
 
 def finished_seeds(rows: Iterable[RowRuns]) -> set[int]:
-    return {run.spec.seed for row in rows for run in row.runs if run.result}
+    return {seed for row in rows for seed in row.finished_seeds}
 
 
-def usual_device(rows: Iterable[RowRuns]) -> str | None:
+def usual_setup(rows: Iterable[RowRuns]) -> str | None:
     """Name the device, precision and CPU with which the most rows were timed. Return None where none was."""
     counts = Counter(setup for row in rows for setup in set(map(_setup, row.costs)))
     return max(sorted(counts), key=counts.__getitem__, default=None)
@@ -189,7 +200,7 @@ def usual_device(rows: Iterable[RowRuns]) -> str | None:
 def speed(row: RowRuns, setup: str | None, metric: str = "fps") -> MeanStd | None:
     """Average a row's timings from one device set-up. Return None where it has none."""
     timings = (getattr(cost, metric) for cost in row.costs if _setup(cost) == setup)
-    return summarize(timing for timing in timings if timing is not None)
+    return mean_std(timing for timing in timings if timing is not None)
 
 
 def cost_column(rows: Sequence[RowRuns], metric: str, setup: str | None, *, rank: bool = True) -> list[Cell]:
@@ -198,26 +209,26 @@ def cost_column(rows: Sequence[RowRuns], metric: str, setup: str | None, *, rank
     is_size = metric in ("params", "gflops")
     cells, values = [], []
     for row in rows:
-        own = setup if is_size or speed(row, setup) else usual_device([row])
-        summary = summarize(getattr(cost, metric) for cost in row.costs[:1]) if is_size else speed(row, own, metric)
-        values.append(round(summary.mean * scale, decimals) if summary else None)
-        if summary is None:
+        own = setup if is_size or speed(row, setup) else usual_setup([row])
+        cost = mean_std(getattr(each, metric) for each in row.costs[:1]) if is_size else speed(row, own, metric)
+        values.append(round(cost.mean * scale, decimals) if cost else None)
+        if cost is None:
             cells.append(_NOT_MEASURED if row.done else EMPTY)
             continue
         notes = []
         if own != setup:
             notes.append(f"Measured on {own}, and not comparable with the other rows.")
             rank = False
-        if not is_size and summary.n < len(row.done):
-            notes.append(f"Over the {summary.n} of {len(row.done)} seeds that were timed on {own}.")
-        cells.append(replace(summary_cell(summary, decimals, scale), footnotes=tuple(notes)))
+        if not is_size and cost.n < len(row.done):
+            notes.append(f"Over the {cost.n} of {len(row.done)} seeds that were timed on {own}.")
+        cells.append(replace(mean_cell(cost, decimals, scale), footnotes=tuple(notes)))
     return with_best(cells, values, lowest=metric != "fps") if rank else cells
 
 
 def cost_notes(experiment: Experiment, table: Table, metrics: Collection[str]) -> list[str]:
     """Say how a table's sizes and speeds were measured."""
     rows = experiment.row_runs(table)
-    if (setup := usual_device(rows)) is None:
+    if (setup := usual_setup(rows)) is None:
         return []
     notes = []
     if "params" in metrics or "gflops" in metrics:

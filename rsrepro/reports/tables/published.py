@@ -3,16 +3,16 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, product
 
 from rsrepro.catalog.entry import FIDELITY_MEANINGS
-from rsrepro.reports import audit, formatting
-from rsrepro.reports.comparisons import JUDGED_METRICS, Comparison, alternatives_taken, compare, equal_weights_warnings
+from rsrepro.reports import audit, comparisons, formatting
+from rsrepro.reports.comparisons import JUDGED_METRICS, Comparison, compare_rows
 from rsrepro.reports.experiment import Experiment
 from rsrepro.reports.render.table import Cell, Column, PrintedTable, Section, Tone, reference
-from rsrepro.reports.statistics import Answer, Verdict, seeds_to_decide
+from rsrepro.reports.statistics import Answer, Verdict
 from rsrepro.reports.tables import cells
-from rsrepro.reports.tables.cells import COST_METRICS, cost_column, cost_notes, usual_device
+from rsrepro.reports.tables.cells import COST_METRICS, cost_column, cost_notes, usual_setup
 from rsrepro.studies.study import ACCURACY_METRICS, USUAL_COLUMNS, Metric, Row, Table
 from rsrepro.utils import counted
 
@@ -51,11 +51,7 @@ def verdicts_table(experiment: Experiment, gains: Sequence[Comparison], number: 
             line = [*cells.lead_cells(experiment, source, each.row, dataset), *cells.gain_cells(each.gain)]
             line += [cells.new_images_cell(each.gain), _answer_cell(experiment, each)]
             if has_claims:
-                line += [
-                    published_gain_cell(each),
-                    cells.interval_cell(each.prediction),
-                    _verdict_cell(each),
-                ]
+                line += [_published_gain_cell(each), cells.interval_cell(each.prediction), _verdict_cell(each)]
             lines.append(tuple(line))
         heading = (
             f"{reference(source.number)}: {formatting.METRICS[metric]} on {experiment.dataset_label(dataset)}, "
@@ -65,7 +61,7 @@ def verdicts_table(experiment: Experiment, gains: Sequence[Comparison], number: 
     columns = [cells.MODEL, cells.SEEDS, Column("Gain"), *cells.INTERVAL_COLUMNS, _ANSWER_COLUMN]
     if has_claims:
         columns += [Column("Published"), Column("Prediction"), _VERDICT_COLUMN]
-    seeds = cells.finished_seeds(experiment.runs(each.row.model, each.dataset) for each in gains)
+    seeds = cells.finished_seeds(experiment.runs(each.model, each.dataset) for each in gains)
     return PrintedTable(
         name="verdicts",
         number=number,
@@ -76,23 +72,9 @@ def verdicts_table(experiment: Experiment, gains: Sequence[Comparison], number: 
         notes=(
             f"{cells.GAIN_NOTE} {cells.INTERVALS_NOTE}",
             *_verdict_notes(experiment, gains),
-            *equal_weights_warnings(experiment),
+            *comparisons.equal_weights_warnings(experiment),
         ),
     )
-
-
-def published_gain_cell(each: Comparison, footnotes: tuple[str, ...] = ()) -> Cell:
-    if each.published_gain is None:
-        return cells.EMPTY
-    has_one_decimal = round(each.published_gain, 3) == each.published_gain
-    return Cell(formatting.points(each.published_gain, 1 if has_one_decimal else 2), footnotes=footnotes)
-
-
-def what_would_decide(experiment: Experiment, each: Comparison) -> str:
-    """Say whether an undecided gain needs more seeds or more images."""
-    assert each.gain is not None
-    seeds = seeds_to_decide(each.gain, experiment.study.worthwhile / 100)
-    return f"more seeds, about {seeds} in all" if seeds else "more images"
 
 
 def gains_subtable(experiment: Experiment, table: Table, footnotes: Footnotes) -> PrintedTable:
@@ -101,15 +83,14 @@ def gains_subtable(experiment: Experiment, table: Table, footnotes: Footnotes) -
     has_published = any(row.published for row in table.rows)
     sections = []
     shown: list[Comparison] = []
-    for dataset in experiment.datasets(table):
-        for metric in metrics:
-            comparisons = compare(experiment, table, dataset, metric)
-            if table.kind == "per_class":
-                comparisons += compare(experiment, table, dataset, metric, by_class=True)
-                comparisons = [each for each in comparisons if not each.is_baseline]
-            shown += comparisons
-            lines = tuple(_gain_line(experiment, each, footnotes, has_published) for each in comparisons)
-            sections.append(Section(lines, cells.section_heading(experiment, table, dataset, table.columns[metric])))
+    for dataset, metric in product(experiment.datasets(table), metrics):
+        gains = compare_rows(experiment, table, dataset, metric)
+        if table.kind == "per_class":
+            gains += compare_rows(experiment, table, dataset, metric, by_class=True)
+            gains = [each for each in gains if not each.is_baseline]
+        shown += gains
+        lines = tuple(_gain_line(experiment, each, footnotes, has_published) for each in gains)
+        sections.append(Section(lines, cells.section_heading(experiment, table, dataset, table.columns[metric])))
 
     columns = [Column(table.row_heading if table.kind == "per_class" else "Model", align="left"), cells.SEEDS]
     tests = [*cells.INTERVAL_COLUMNS, Column("p (Holm)")]
@@ -126,19 +107,19 @@ def gains_subtable(experiment: Experiment, table: Table, footnotes: Footnotes) -
         scale = ", as a fraction" if table.printed_as == "fraction" else ""
         notes += [f"The difference is ours minus the published figure, which stands as printed{scale}."]
     notes += _verdict_notes(experiment, shown)
-    whose = f" of {experiment.name(table.rows[-1].model)}" if table.kind == "per_class" and len(table.rows) == 2 else ""
-    title = (
-        f"{'Published and measured gains' if has_published else 'Gains'}{whose} over {experiment.name(table.baseline)}"
-    )
+    title = "Published and measured gains" if has_published else "Gains"
+    if table.kind == "per_class" and len(table.rows) == 2:
+        title += f" of {experiment.name(table.rows[-1].model)}"
+    title += f" over {experiment.name(table.baseline)}"
     return cells.subtable(experiment, table, "gains", title, columns, sections, notes)
 
 
 def cost_subtable(experiment: Experiment, table: Table, footnotes: Footnotes) -> PrintedTable | None:
     """Show size and speed, beside the published ones where there are any. Return None until some were measured."""
-    if (setup := usual_device(experiment.row_runs(table))) is None:
+    if (setup := usual_setup(experiment.row_runs(table))) is None:
         return None
-    places = [(row, dataset) for row in table.rows for dataset in table.datasets]
-    published = [m for m in COST_METRICS if any(table.published(row, dataset, m) for row, dataset in places)]
+    places = list(product(table.rows, table.datasets))
+    published: dict[str, Metric] = {m: m for m in COST_METRICS if any(table.published(*place, m) for place in places)}
     titles: dict[str, str] = {metric: table.columns.get(metric, USUAL_COLUMNS[metric]) for metric in COST_METRICS}
     if any(cost.network_ms for runs in experiment.row_runs(table) for cost in runs.costs):
         titles["network_ms"] = "Network (ms)"
@@ -151,9 +132,8 @@ def cost_subtable(experiment: Experiment, table: Table, footnotes: Footnotes) ->
             [_fidelity_cell(experiment, row, explain_size=bool(published)) for row in rows],
         ]
         for metric in titles:
-            columns += [
-                [_published_cell(footnotes, table, row, dataset, m) for row in rows] for m in published if m == metric
-            ]
+            if metric in published:
+                columns.append([_published_cell(footnotes, table, row, dataset, published[metric]) for row in rows])
             columns.append(cost_column(runs, metric, setup, rank=False))
         sections.append(Section(tuple(zip(*columns, strict=True)), cells.section_heading(experiment, table, dataset)))
     headings = [cells.MODEL, Column("Fidelity", align="left")]
@@ -173,6 +153,7 @@ def audit_findings(experiment: Experiment) -> list[audit.Finding]:
 
 
 def footnotes_by_cell(findings: Sequence[audit.Finding]) -> Footnotes:
+    """Turn the audit's findings into footnotes on the published numbers that they concern."""
     texts: dict[audit.PublishedCell, tuple[str, ...]] = defaultdict(tuple)
     for finding in findings:
         for cell in finding.cells:
@@ -184,8 +165,8 @@ def _answer_cell(experiment: Experiment, each: Comparison) -> Cell:
     """Answer "does it help?", or say why not. It is empty for the baseline, and for metrics that are not judged."""
     if each.answer is None:
         return _withheld(each, each.why_no_answer)
-    if each.answer is Answer.UNDECIDED:
-        return Cell(f"undecided (needs {what_would_decide(experiment, each)})")
+    if each.gain and each.answer is Answer.UNDECIDED:
+        return Cell(f"undecided (needs {comparisons.what_would_decide(experiment, each.gain)})")
     return Cell(str(each.answer), tone=_TONES[each.answer])
 
 
@@ -199,26 +180,25 @@ def _verdict_cell(each: Comparison) -> Cell:
     return Cell(str(each.verdict), tone=_TONES.get(each.verdict, ""), footnotes=notes)
 
 
-def _verdict_notes(experiment: Experiment, comparisons: Sequence[Comparison]) -> list[str]:
-    """Explain the words that these comparisons use, and no others."""
+def _verdict_notes(experiment: Experiment, gains: Sequence[Comparison]) -> list[str]:
+    """Explain the answers and verdicts that these gains have, and no others."""
     study, notes = experiment.study, []
-    if answers := {each.answer for each in comparisons} - {None}:
-        notes.append(
-            "Whether a row helps is read from its interval on new images, with no correction for the number of rows."
-            + f" No worthwhile effect: it lies within ±{study.worthwhile:g} points."
-            * (Answer.NO_WORTHWHILE_EFFECT in answers)
-            + " What an undecided row needs is estimated from its mean and spread so far."
-            * (Answer.UNDECIDED in answers)
-        )
-    if not any(each.prediction for each in comparisons):
+    if answers := {each.answer for each in gains} - {None}:
+        note = "Whether a row helps is read from its interval on new images, with no correction for the number of rows."
+        if Answer.NO_WORTHWHILE_EFFECT in answers:
+            note += f" No worthwhile effect: it lies within ±{study.worthwhile:g} points."
+        if Answer.UNDECIDED in answers:
+            note += " What an undecided row needs is estimated from its mean and spread so far."
+        notes.append(note)
+    if not any(each.prediction for each in gains):
         return notes
-    verdicts = {each.verdict for each in comparisons}
+    verdicts = {each.verdict for each in gains}
     meanings = (f" {verdict.capitalize()}: {meaning}." for verdict, meaning in _MEANINGS.items() if verdict in verdicts)
     notes.append(
         "The 95% prediction interval holds the noise of both studies, taking the published figure for a mean over "
         f"{counted(study.published_runs, 'run')}.{''.join(meanings)}"
     )
-    if taken := alternatives_taken(experiment, dict.fromkeys(each.dataset for each in comparisons)):
+    if taken := comparisons.alternatives_taken(experiment, dict.fromkeys(each.dataset for each in gains)):
         notes.append(f"The verdicts hold for an alternative to what the study assumes: {formatting.listed(taken)}.")
     if experiment.protocol != study.protocol:
         notes.append(f"The published figures follow the {study.protocol} protocol, and ours here do not.")
@@ -244,25 +224,24 @@ def _gain_line(experiment: Experiment, each: Comparison, footnotes: Footnotes, h
     if table.kind == "per_class":
         class_label = "All" if each.class_name is None else table.classes.get(each.class_name, each.class_name)
         label = replace(label, text=f"{class_label}: {label.text}" if len(table.rows) > 2 else class_label)
-    ours = cells.summary_cell(each.ours, decimals=2)
+    ours = cells.mean_cell(each.ours, decimals=2)
     tests = (*cells.gain_cells(each.gain), cells.new_images_cell(each.gain), cells.p_cell(each.p_holm, each.gain))
     if not has_published:
         return label, seeds, ours, *tests, _answer_cell(experiment, each)
     where = (each.dataset, each.metric, each.class_name)
-    # Where the baseline has no line of its own, what was found in its figure stands at the gain that rests on it.
-    of_baseline = footnotes.get(audit.PublishedCell(table.number, table.baseline, *where), ()) * (
-        table.kind == "per_class"
-    )
-    return (
-        label,
-        seeds,
-        _published_cell(footnotes, table, each.row, *where),
-        ours,
-        cells.plain(formatting.points(each.ours.mean - each.published.value if each.ours and each.published else None)),
-        published_gain_cell(each, of_baseline),
-        *tests,
-        _verdict_cell(each),
-    )
+    published_gain = _published_gain_cell(each)
+    if table.kind == "per_class" and each.published_gain is not None:
+        # The baseline has no line here, so the audit's findings on it stand at the gain that rests on it.
+        of_baseline = footnotes.get(audit.PublishedCell(table.number, table.baseline, *where), ())
+        published_gain = replace(published_gain, footnotes=of_baseline)
+    published = _published_cell(footnotes, table, each.row, *where)
+    difference = cells.points_cell(each.ours.mean - each.published.value if each.ours and each.published else None)
+    return label, seeds, published, ours, difference, published_gain, *tests, _verdict_cell(each)
+
+
+def _published_gain_cell(each: Comparison) -> Cell:
+    gain = each.published_gain
+    return cells.EMPTY if gain is None else cells.points_cell(gain, formatting.published_decimals(gain))
 
 
 def _published_cell(

@@ -8,16 +8,20 @@ from pathlib import Path
 
 from rsrepro.reports import comparisons, formatting
 from rsrepro.reports.comparisons import class_names
-from rsrepro.reports.experiment import Experiment, file_stem
-from rsrepro.reports.frame import RowRuns
+from rsrepro.reports.experiment import Experiment, RowRuns, file_stem
 from rsrepro.reports.render.table import Cell, Column, PrintedTable, Section
-from rsrepro.reports.statistics import summarize
+from rsrepro.reports.statistics import mean_std
 from rsrepro.reports.tables import cells
-from rsrepro.reports.tables.cells import COST_METRICS, cost_column, cost_notes, usual_device
+from rsrepro.reports.tables.cells import COST_METRICS, cost_column, cost_notes, usual_setup
 from rsrepro.runs.folder import FINAL_STATES
 from rsrepro.studies.plan import FIRST_SEED
 from rsrepro.studies.request import TRAINING_VERSION
 from rsrepro.studies.study import Metric, Row, Study, Table
+
+_TRANSFERRED_NOTE = (
+    "Transferred is the share of a row's parameters that started from the pretrained weights. The rest started at "
+    "random, so a row with a smaller share had a worse start."
+)
 
 _Layout = tuple[list[Column], list[Section], list[str]]
 """Columns, rows, and notes of the layout's own."""
@@ -70,28 +74,29 @@ def training_command(
     options += [("--seeds", str(len(seeds)))] if is_usual else [("--seed", str(seed)) for seed in seeds]
     options += [("--set", assignment) for assignment in formatting.assignments(experiment.overrides)]
     # Some cards train in full precision too, and there the same command does so again.
-    on_cuda = any("cuda" in run.result.environment.versions for run in experiment.all_runs if run.result)
-    options += [("--device", "cpu")] * (experiment.is_in_full_precision and not on_cuda)
+    if experiment.is_in_full_precision and not any("cuda" in each.versions for each in experiment.environments):
+        options.append(("--device", "cpu"))
     return shlex.join([*words, *(word for option in options for word in option)])
 
 
 def _ablation(experiment: Experiment, table: Table) -> _Layout:
     """Use check marks as papers do, and name the rows too where the marks could hide a whole other network."""
     modules, baseline = experiment.study.modules, experiment.name(table.baseline)
-    has_names = len({experiment.described[row.model].network.name for row in table.rows}) > 1
     ticks_tell_all = len({frozenset(row.modules) for row in table.rows}) == len(table.rows)
-    has_names |= not ticks_tell_all
+    has_names = not ticks_tell_all or len({experiment.described[row.model].network.name for row in table.rows}) > 1
 
     def lead(row: Row) -> list[Cell]:
         label = cells.label_cell(experiment, row)
-        marks = [Cell("✓") if module in row.modules else Cell("×", tone="muted") for module in modules]
+        ticks = [Cell("✓") if module in row.modules else Cell("×", tone="muted") for module in modules]
         if has_names:
-            return [label, *[Cell("✓")] * ticks_tell_all, *marks]
-        own_name = () if label.text.startswith(baseline) else (f"This row is {label.text}.",)
-        return [Cell("✓", footnotes=(*own_name, *label.footnotes)), *marks]
+            return [label, Cell("✓"), *ticks] if ticks_tell_all else [label, *ticks]
+        # A name such as "YOLOv8n + FAPD" says no more than the check marks do.
+        own_name = () if experiment.name(row.model).startswith(baseline) else (f"This row is {label.text}.",)
+        return [Cell("✓", footnotes=(*own_name, *label.footnotes)), *ticks]
 
-    ticked = [Column(label, align="center") for label in (*[baseline] * ticks_tell_all, *modules.values())]
-    return _line_per_row(experiment, table, [*[cells.MODEL] * has_names, *ticked], lead)
+    titles = [baseline, *modules.values()] if ticks_tell_all else modules.values()
+    columns = [Column(title, align="center") for title in titles]
+    return _line_per_row(experiment, table, [cells.MODEL, *columns] if has_names else columns, lead)
 
 
 def _comparison(experiment: Experiment, table: Table) -> _Layout:
@@ -102,6 +107,7 @@ def _comparison(experiment: Experiment, table: Table) -> _Layout:
 def _line_per_row(
     experiment: Experiment, table: Table, headings: list[Column], lead: Callable[[Row], list[Cell]]
 ) -> _Layout:
+    """Give each row a line, which begins with the cells of `lead(row)` under `headings`."""
     results = (result for runs in experiment.row_runs(table) for result in runs.results.values())
     is_pretrained = any(result.transferred_share is not None for result in results)
     sections = []
@@ -118,15 +124,14 @@ def _line_per_row(
             Section(tuple(line for _, line in members), cells.section_heading(experiment, table, dataset, group))
             for group, members in groupby(lines, lambda entry: entry[0])
         ]
-    columns = [*headings, *map(Column, table.columns.values()), *[Column("Transferred (%)")] * is_pretrained]
-    note = (
-        "Transferred is the share of a row's parameters that started from the pretrained weights. The rest started at "
-        "random, so a row with a smaller share had a worse start."
-    )
-    return [*columns, cells.SEEDS], sections, [note] * is_pretrained
+    columns = [*headings, *map(Column, table.columns.values())]
+    if is_pretrained:
+        return [*columns, Column("Transferred (%)"), cells.SEEDS], sections, [_TRANSFERRED_NOTE]
+    return [*columns, cells.SEEDS], sections, []
 
 
 def _across_datasets(experiment: Experiment, table: Table) -> _Layout:
+    """Give each dataset a line, with the models side by side."""
     columns = [Column(table.row_heading, align="left")]
     for row in table.rows:
         columns += [Column(title, cells.label_cell(experiment, row).text) for title in (*table.columns.values(), "n")]
@@ -140,6 +145,7 @@ def _across_datasets(experiment: Experiment, table: Table) -> _Layout:
 
 
 def _per_class(experiment: Experiment, table: Table) -> _Layout:
+    """Give each class a line, with the models side by side under each metric."""
     labels = [cells.label_cell(experiment, row).text for row in table.rows]
     columns = [Column(table.row_heading, align="left")]
     columns += [Column(label, group=title) for title in table.columns.values() for label in labels]
@@ -150,7 +156,8 @@ def _per_class(experiment: Experiment, table: Table) -> _Layout:
         for name in (None, *class_names(experiment, table)):
             label = Cell("All" if name is None else table.classes.get(name, name))
             line = [cell for m in table.columns for cell in _accuracy_cells(experiment, table.rows, dataset, m, name)]
-            if set(line) == {cells.EMPTY} and any(own.done for own in runs):
+            is_scored = any(experiment.scores(row.model, dataset, "map50", class_name=name) for row in table.rows)
+            if not is_scored and any(own.done for own in runs):
                 label = replace(label, footnotes=("The scored images hold no object of this class.",))
             lines.append((label, *line))
         sections.append(Section(tuple(lines), cells.section_heading(experiment, table, dataset)))
@@ -167,20 +174,20 @@ def _heading_notes(experiment: Experiment, table: Table) -> list[str]:
 def _metric_cells(experiment: Experiment, table: Table, dataset: str, metric: Metric) -> list[Cell]:
     if metric in COST_METRICS:
         runs = [experiment.runs(row.model, dataset) for row in table.rows]
-        return cost_column(runs, metric, usual_device(experiment.row_runs(table)))
+        return cost_column(runs, metric, usual_setup(experiment.row_runs(table)))
     return _accuracy_cells(experiment, table.rows, dataset, metric)
 
 
 def _accuracy_cells(
     experiment: Experiment, rows: Sequence[Row], dataset: str, metric: Metric, class_name: str | None = None
 ) -> list[Cell]:
-    summaries = [summarize(experiment.scores(r.model, dataset, metric, class_name=class_name).values()) for r in rows]
+    means = [mean_std(experiment.scores(row.model, dataset, metric, class_name=class_name).values()) for row in rows]
     # The mean of an unstable row is that of its luckier seeds, so it is never the best.
     ranked = [
-        round(100 * summary.mean, 1) if summary and not experiment.runs(row.model, dataset).seeds("diverged") else None
-        for row, summary in zip(rows, summaries, strict=True)
+        round(100 * each.mean, 1) if each and not experiment.runs(row.model, dataset).seeds("diverged") else None
+        for row, each in zip(rows, means, strict=True)
     ]
-    return cells.with_best([cells.summary_cell(summary, decimals=1) for summary in summaries], ranked)
+    return cells.with_best([cells.mean_cell(each, decimals=1) for each in means], ranked)
 
 
 def _transferred_cell(runs: RowRuns) -> Cell:
@@ -225,7 +232,7 @@ def _absent_datasets(experiment: Experiment, table: Table) -> list[str]:
 
 def _has_gaps(experiment: Experiment, table: Table) -> bool:
     def is_incomplete(row: RowRuns) -> bool:
-        lacks_cost = len(row.costs) < len(row.done) and bool(table.columns.keys() & {"params", "gflops", "fps"})
+        lacks_cost = len(row.costs) < len(row.done) and not table.columns.keys().isdisjoint(COST_METRICS)
         return not row.runs or lacks_cost or any(run.state not in FINAL_STATES for run in row.runs)
 
     return bool(_absent_datasets(experiment, table)) or any(map(is_incomplete, experiment.row_runs(table)))

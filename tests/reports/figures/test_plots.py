@@ -5,14 +5,16 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.text import Text
 
 from rsrepro.reports.figures import style
-from rsrepro.reports.figures.plot_classes import confusion_plot, dataset_plot, radar_plot
-from rsrepro.reports.figures.plot_scores import (
+from rsrepro.reports.figures.plots import (
     Gain,
+    confusion_plot,
     cost_plot,
     curves_plot,
+    dataset_plot,
     errors_plot,
     forest_plot,
     precision_recall_plot,
+    radar_plot,
 )
 from rsrepro.reports.figures.scenes import SceneImage, SceneOutcomes, detections_plot, heatmaps_plot
 from rsrepro.reports.statistics import MeanStd
@@ -30,7 +32,7 @@ IMAGES = [
 ]
 OUTCOMES = SceneOutcomes(BOXES, BOXES[:0], BOXES)
 SIZES = [np.array([8.0, 300.0])[: index % 3] for index in range(20)]
-SUMMARIES = [MeanStd(3.0**index, 0.5 if index else None, 2) for index in range(10)]
+MEANS = [MeanStd(3.0**index, 0.5 if index else None, 2) for index in range(10)]
 
 PLOTS = {
     "dataset": lambda: dataset_plot(CLASSES, {"a": range(0, 40_000, 2000), "b": range(20), "c": range(20)}, SIZES),
@@ -47,7 +49,7 @@ PLOTS = {
     ),
     "errors": lambda: errors_plot(PAIR, {kind: [Gain(-1, (-2, 0)), Gain(None, None)] for kind in "abcdef"}),
     "precision": lambda: precision_recall_plot(PAIR, {name: [np.ones(101)] * 2 for name in CLASSES[:7]}),
-    "cost": lambda: cost_plot(MANY, "mAP", SUMMARIES, {"size": SUMMARIES, "FPS": [None, *SUMMARIES[:1] * 9]}),
+    "cost": lambda: cost_plot(MANY, MEANS, {"size": MEANS, "FPS": [None, *MEANS[:1] * 9]}),
     "detections": lambda: detections_plot(IMAGES, PAIR, [[OUTCOMES] * 2] * 3),
     "many detections": lambda: detections_plot(IMAGES[1:2], MANY, [[OUTCOMES] * 10]),
     "heat maps": lambda: heatmaps_plot(IMAGES, PAIR, [[np.zeros((4, 4), np.float16)] * 2] * 3),

@@ -1,6 +1,6 @@
 import pytest
 
-from rsrepro.reports.gather import gather
+from rsrepro.reports.experiment import list_experiments
 from rsrepro.runs.requests import save_request
 from rsrepro.studies.comparison import write_comparison
 from rsrepro.studies.request import Request
@@ -21,7 +21,7 @@ def test_requests_that_share_a_setting_add_up(workspace):
     fabricate(workspace, "ffr", ablation=True, seeds=1)
     add_split(workspace, "dior")
     fabricate(workspace, "ffr", datasets=["dior"], models=PAIR, seeds=2)
-    (experiment,) = gather(workspace)
+    (experiment,) = list_experiments(workspace)
     counts = {key: len(row.runs) for key, row in experiment.rows.items()}
     assert counts["ffr-yolo", "nwpu"] == 3
     assert counts["yolov8n+fapd", "nwpu"] == 1
@@ -61,7 +61,7 @@ def test_the_same_comparison_on_another_dataset_does_not_outdate_the_first(works
     add_split(workspace, "dior")
     for datasets, outdated in ((["nwpu"], [False]), (["dior"], [False] * 2), (["nwpu", "dior"], [False, True, True])):
         ask(workspace, write_comparison(workspace, ["yolov8n", "se"], datasets), seeds=1)
-        assert [each.is_outdated for each in gather(workspace)] == outdated
+        assert [each.is_outdated for each in list_experiments(workspace)] == outdated
 
 
 def test_an_edited_block_is_reported_apart_and_a_reworded_study_is_not(workspace, tmp_path):
@@ -69,10 +69,10 @@ def test_an_edited_block_is_reported_apart_and_a_reworded_study_is_not(workspace
     fabricate(workspace, study, ablation=True, seeds=1)
     study.write_text(study.read_text() + "title: New words\n")
     fabricate(workspace, study, ablation=True, seeds=2)
-    assert [each.study.title for each in gather(workspace)] == ["New words"]
+    assert [each.study.title for each in list_experiments(workspace)] == ["New words"]
     block.write_text(block.read_text().replace("SiLU", "ReLU"))
     ask(workspace, study, ablation=True, seeds=2)
-    new, old = gather(workspace)
+    new, old = list_experiments(workspace)
     assert (new.is_outdated, old.is_outdated) == (False, True)
     assert new.folder != old.folder
     assert [len(each.runs("yolov8n+gate", "nwpu").done) for each in (new, old)] == [0, 2]
@@ -91,7 +91,7 @@ def test_an_edited_block_is_reported_apart_and_a_reworded_study_is_not(workspace
 )
 def test_only_tables_that_were_asked_for_or_come_free_are_shown(workspace, paper, options, numbers):
     fabricate(workspace, paper, seeds=1, **options)
-    assert [table.number for table in gather(workspace)[0].tables] == numbers.split()
+    assert [table.number for table in list_experiments(workspace)[0].tables] == numbers.split()
 
 
 def test_models_outside_the_rows_gather_in_one_table(workspace):
@@ -163,7 +163,7 @@ def test_a_control_or_a_sweep_can_be_added_to_an_experiment(workspace, tmp_path)
     for text in ("", "control: true\nsweep: {lr0: [0.01, 0.001]}"):
         (tmp_path / "s.yaml").write_text(f"datasets: [nwpu]\nmodules: [fapd]\nrecipe: {{epochs: 1}}\n{text}\n")
         fabricate(workspace, tmp_path / "s.yaml", seeds=2)
-    (experiment,) = gather(workspace)
+    (experiment,) = list_experiments(workspace)
     assert len(experiment.all_runs) == 8  # The sweep's first row is the full model's run.
     assert not experiment.equal_weights
     reading.report(workspace)

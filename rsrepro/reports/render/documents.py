@@ -1,10 +1,12 @@
-"""Write every table into one Word document, as three-line tables that can be edited and pasted."""
+"""Fill the templates of the two documents: a page that needs no other file, and every table for Word."""
 
+import html
 import io
 import zipfile
+from base64 import b64encode
 from collections.abc import Sequence
-from functools import lru_cache
-from importlib.resources import files
+from functools import lru_cache, partial
+from pathlib import Path
 
 import docx
 import jinja2
@@ -12,10 +14,14 @@ from docx.enum.style import WD_STYLE_TYPE
 from docx.oxml import parse_xml
 from docx.shared import Mm, Pt, RGBColor
 from markupsafe import Markup, escape
+from PIL import Image
 
 from rsrepro.records import digest
 from rsrepro.reports.render.panels import FONT_PT, Panel, panels
-from rsrepro.reports.render.table import Chapter, one_line, with_references
+from rsrepro.reports.render.table import TO_FILL, Chapter, one_line, with_references
+
+_LARGEST_PNG_BYTES = 500_000
+"""Larger figures hold photographs, which take a fifth of the room as JPEG."""
 
 _PAGE_MM, _MARGIN_MM = (210, 297), 15
 _TEXT_PT = Mm(_PAGE_MM[0] - 2 * _MARGIN_MM).pt
@@ -30,7 +36,13 @@ _STYLES = {
 """The size of type, and the space before and after a paragraph, in points."""
 
 
+def html_page(chapters: Sequence[Chapter]) -> str:
+    """Write the whole report as one page, with its figures inside it."""
+    return _fill("page.html", chapters=chapters, to_fill=TO_FILL) + "\n"
+
+
 def word_document(chapters: Sequence[Chapter]) -> bytes:
+    """Write every table into one Word document, as three-line tables that can be edited and pasted."""
     document = docx.Document()
     document.core_properties.author = document.core_properties.comments = ""
     (page,) = document.sections
@@ -46,11 +58,8 @@ def word_document(chapters: Sequence[Chapter]) -> bytes:
         spacing.keep_with_next = not name.startswith("Table")
 
     # A template writes the tables: python-docx's own cells take seconds for a paper's worth.
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
-    environment.filters |= {"plain": one_line, "bookmark": _bookmark}
-    environment.globals |= {"run": _run, "words": _words, "grid": _grid, "align": _alignments}
-    template = environment.from_string((files(__package__) / "tables.xml").read_text(encoding="utf-8"))
-    body = template.render(chapters=chapters, panels=lambda table: panels(table, _PANEL_PT))
+    helpers = {"run": _run, "words": _words, "grid": _grid, "align": _alignments}
+    body = _fill("tables.xml", chapters=chapters, panels=partial(panels, width=_PANEL_PT), **helpers)
     document.element.body[:0] = parse_xml(body)
 
     saved, undated = io.BytesIO(), io.BytesIO()
@@ -60,6 +69,39 @@ def word_document(chapters: Sequence[Chapter]) -> bytes:
         for name in source.namelist():
             target.writestr(zipfile.ZipInfo(name), source.read(name), zipfile.ZIP_DEFLATED)
     return undated.getvalue()
+
+
+def _fill(template: str, **values: object) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, ""),
+        autoescape=True,
+        trim_blocks=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    environment.filters |= {"plain": one_line, "linked": _linked, "embedded": _embedded, "bookmark": _bookmark}
+    return environment.get_template(template).render(values)
+
+
+def _linked(text: str, chapter: Chapter) -> Markup:
+    """Escape a text, and make links of its references to tables."""
+    source = ""
+    for plain, number in with_references(text):
+        source += html.escape(plain)
+        if number:
+            target, name = chapter.table_numbered(number), html.escape(f"Table {number}")
+            source += f'<a href="#{chapter.label(target)}">{name}</a>' if target else name
+    return Markup(source)
+
+
+def _embedded(png: Path) -> str:
+    """Write an image as a data URL."""
+    content, kind = png.read_bytes(), "png"
+    if len(content) > _LARGEST_PNG_BYTES:
+        buffer = io.BytesIO()
+        with Image.open(png) as image:
+            image.convert("RGB").save(buffer, "JPEG", quality=85, subsampling=0)
+        content, kind = buffer.getvalue(), "jpeg"
+    return f"data:image/{kind};base64,{b64encode(content).decode()}"
 
 
 @lru_cache(4096)
@@ -85,10 +127,11 @@ def _words(chapter: Chapter, text: str, look: str = "") -> Markup:
 
 def _alignments(panel: Panel) -> list[Markup]:
     """Align each column. Text is indented, so that it keeps clear of the numbers on its left."""
-    return [
-        Markup('<w:ind w:left="100"/>' * (column.align == "left" and index > 0) + f'<w:jc w:val="{column.align}"/>')
-        for index, column in enumerate(panel.table.columns)
-    ]
+    alignments = []
+    for index, column in enumerate(panel.table.columns):
+        indent = '<w:ind w:left="100"/>' if column.align == "left" and index > 0 else ""
+        alignments.append(Markup(f'{indent}<w:jc w:val="{column.align}"/>'))
+    return alignments
 
 
 def _bookmark(label: str) -> str:
