@@ -7,12 +7,13 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
-from itertools import combinations
+from itertools import combinations, product
 from typing import Literal, NamedTuple, Protocol
 
 from rsrepro.catalog.names import describe
+from rsrepro.reports.experiment import model_names
 from rsrepro.reports.formatting import listed
-from rsrepro.studies.study import ACCURACY_METRICS, Metric, Row, Study, Table
+from rsrepro.studies.study import ACCURACY_METRICS, Metric, Study, Table
 
 Check = Literal["order", "mean", "repeat", "conflict", "size"]
 RULES: dict[Check, str] = {
@@ -54,7 +55,7 @@ class _Number:
 
     cell: PublishedCell
     table: Table
-    row: Row
+    model_name: str
     dataset_label: str
     text: str
     value: Decimal  # Accuracy is a fraction.
@@ -63,6 +64,12 @@ class _Number:
     @property
     def heading(self) -> str:
         return self.table.columns[self.cell.metric].removesuffix(" (%)")
+
+    @property
+    def subject(self) -> str:
+        """Name its model and dataset, and its class if it has one."""
+        text = f"{self.model_name} on {self.dataset_label}"
+        return f"{text} for {self.table.classes[self.cell.class_name]}" if self.cell.class_name else text
 
     @property
     def comparable_text(self) -> str:
@@ -79,31 +86,29 @@ def audit(study: Study, sizes: Mapping[str, BuiltSize] | None = None) -> list[Fi
     Returns:
         The findings, in the order of `RULES`.
     """
-    numbers = [number for table in study.tables for number in _numbers(study, table)]
+    numbers = list(_numbers(study))
     internal = (finding for rule in (_order, _mean, _repeat, _conflict) for finding in rule(numbers))
     return [*internal, *_size(study, numbers, sizes or {})]
 
 
 def models_with_published_size(study: Study) -> list[str]:
-    numbers = (number for table in study.tables for number in _numbers(study, table))
-    return list(dict.fromkeys(number.cell.model for number in numbers if number.cell.metric == "params"))
+    return list(dict.fromkeys(number.cell.model for number in _numbers(study) if number.cell.metric == "params"))
 
 
-def _numbers(study: Study, table: Table) -> Iterator[_Number]:
-    for metric in table.columns:
-        column = [
-            (PublishedCell(table.number, row.model, dataset, metric, class_name), row, published.text)
-            for row in table.rows
-            for dataset in table.datasets
-            for class_name in (None, *table.classes)
+def _numbers(study: Study) -> Iterator[_Number]:
+    names = model_names(study, {model: describe(spec) for model, spec in study.models.items()})
+    for table, metric in ((each, metric) for each in study.tables for metric in each.columns):
+        texts = [
+            (PublishedCell(table.number, row.model, dataset, metric, class_name), published.text)
+            for row, dataset, class_name in product(table.rows, table.datasets, (None, *table.classes))
             if (published := table.published(row, dataset, metric, class_name))
         ]
         scale = 100 if metric in ACCURACY_METRICS and table.printed_as == "percent" else 1
         # Papers drop trailing zeros here and there, so a column's longest number gives its precision.
-        decimals = max((len(text.partition(".")[2]) for _, _, text in column), default=0)
-        for cell, row, text in column:
-            label = study.datasets.get(cell.dataset, cell.dataset)
-            yield _Number(cell, table, row, label, text, Decimal(text) / scale, Decimal(10) ** -decimals / scale)
+        step = Decimal(10) ** -max((len(text.partition(".")[2]) for _, text in texts), default=0) / scale
+        for cell, text in texts:
+            dataset_label = study.datasets.get(cell.dataset, cell.dataset)
+            yield _Number(cell, table, names[cell.model], dataset_label, text, Decimal(text) / scale, step)
 
 
 def _grouped(numbers: Iterable[_Number], key: Callable[[PublishedCell], Hashable]) -> Iterable[list[_Number]]:
@@ -119,7 +124,7 @@ def _finding(rule: Check, text: str, numbers: Iterable[_Number]) -> Finding:
 
 def _tables(numbers: Iterable[_Number]) -> str:
     tables = dict.fromkeys(number.cell.table for number in numbers)
-    return f"Table{'s' * (len(tables) > 1)} {listed(tables)}"
+    return f"Table{'s' if len(tables) > 1 else ''} {listed(tables)}"
 
 
 def _order(numbers: list[_Number]) -> Iterator[Finding]:
@@ -127,11 +132,9 @@ def _order(numbers: list[_Number]) -> Iterator[Finding]:
     for strict in numbers:
         loose = by_cell.get(strict.cell._replace(metric="map50"))
         if strict.cell.metric == "map50_95" and loose and strict.value > loose.value:
-            class_label = f" for {strict.table.classes[strict.cell.class_name]}" if strict.cell.class_name else ""
             text = (
-                f"{_tables([strict])} gives {strict.row.label} on {strict.dataset_label}{class_label} an "
-                f"{strict.heading} of {strict.text} and an {loose.heading} of {loose.text}. "
-                "A mean over stricter thresholds cannot exceed the value at 0.5."
+                f"{_tables([strict])} gives {strict.subject} an {strict.heading} of {strict.text} and an "
+                f"{loose.heading} of {loose.text}. A mean over stricter thresholds cannot exceed the value at 0.5."
             )
             yield _finding("order", text, [strict, loose])
 
@@ -145,7 +148,7 @@ def _mean(numbers: list[_Number]) -> Iterator[Finding]:
         # Rounding moves the All number by half a step at most, and the mean by as much again.
         if abs(Decimal(overall.text) - mean) > step:
             text = (
-                f"{_tables([overall])} gives {overall.row.label} an All {overall.heading} of {overall.text}, and its "
+                f"{_tables([overall])} gives {overall.model_name} an All {overall.heading} of {overall.text}, and its "
                 f"{len(classes)} classes average {mean.quantize(step.normalize() / 10)}. "
                 f"Rounding explains a difference of {step.normalize():f} at most."
             )
@@ -155,22 +158,17 @@ def _mean(numbers: list[_Number]) -> Iterator[Finding]:
 def _repeat(numbers: list[_Number]) -> Iterator[Finding]:
     # A model's size is rightly the same on every dataset.
     measured = [number for number in numbers if number.cell.metric not in ("params", "gflops")]
-    over_classes = _grouped((f for f in measured if f.cell.class_name), lambda cell: cell._replace(class_name=None))
-    over_models = _grouped((f for f in measured if not f.cell.class_name), lambda cell: cell._replace(model=""))
+    over_classes = _grouped((n for n in measured if n.cell.class_name), lambda cell: cell._replace(class_name=None))
+    over_models = _grouped((n for n in measured if not n.cell.class_name), lambda cell: cell._replace(model=""))
     for first, second in combinations(over_classes, 2):
         if _are_alike(first, second, lambda cell: cell.class_name):
-            names = [
-                f"{number.row.label}'s {number.heading} in {_tables([number])}" for number in (second[0], first[0])
-            ]
+            names = [f"{n.model_name}'s {n.heading} in {_tables([n])}" for n in (second[0], first[0])]
             yield _finding("repeat", f"{' equals '.join(names)} for all {len(first)} classes.", first + second)
     for first, second in combinations(over_models, 2):
-        # So are its numbers in two tables on one dataset.
-        is_same_quantity = (first[0].cell.dataset, first[0].cell.metric) == (
-            second[0].cell.dataset,
-            second[0].cell.metric,
-        )
-        if not is_same_quantity and _are_alike(first, second, lambda cell: cell.model):
-            names = [f"{f.heading} on {f.dataset_label} in {_tables([f])}" for f in (second[0], first[0])]
+        # Two tables may rightly give the same metric on the same dataset.
+        quantities = {(column[0].cell.dataset, column[0].cell.metric) for column in (first, second)}
+        if len(quantities) == 2 and _are_alike(first, second, lambda cell: cell.model):
+            names = [f"{n.heading} on {n.dataset_label} in {_tables([n])}" for n in (second[0], first[0])]
             yield _finding("repeat", f"{' equals '.join(names)} in all {len(first)} rows.", first + second)
 
 
@@ -186,10 +184,7 @@ def _conflict(numbers: list[_Number]) -> Iterator[Finding]:
             for number in same:
                 by_value[number.value].append(number)
             printed = " but ".join(f"{group[0].comparable_text} in {_tables(group)}" for group in by_value.values())
-            first = same[0]
-            class_label = f" for {first.table.classes[first.cell.class_name]}" if first.cell.class_name else ""
-            text = f"The {first.heading} of {first.row.label} on {first.dataset_label}{class_label} is {printed}."
-            yield _finding("conflict", text, same)
+            yield _finding("conflict", f"The {same[0].heading} of {same[0].subject} is {printed}.", same)
 
 
 def _size(study: Study, numbers: list[_Number], sizes: Mapping[str, BuiltSize]) -> Iterator[Finding]:
@@ -199,13 +194,13 @@ def _size(study: Study, numbers: list[_Number], sizes: Mapping[str, BuiltSize]) 
         excesses = (Decimal(count) / 10**6 - number.value for count in (size.params, size.params_unfused))
         return any(-number.step / 2 <= excess < number.step for excess in excesses)
 
-    misfits = (f for f in numbers if f.cell.metric == "params" and f.cell.model in sizes and not fits(f))
+    misfits = (n for n in numbers if n.cell.metric == "params" and n.cell.model in sizes and not fits(n))
     for same in _grouped(misfits, lambda cell: cell.model):
         size = sizes[same[0].cell.model]
         printed = " or ".join(dict.fromkeys(number.text for number in same))
         is_guess = describe(study.models[same[0].cell.model]).fidelity == "approximation"
         text = (
-            f"{same[0].row.label} has {printed} M parameters in {_tables(same)}. "
+            f"{same[0].model_name} has {printed} M parameters in {_tables(same)}. "
             f"Our {'approximation' if is_guess else 'build'} of it has {size.params / 1e6:.2f} M."
         )
         yield _finding("size", text, same)

@@ -48,6 +48,14 @@ def test_hafs_findings():
     }
 
 
+def test_a_finding_calls_a_model_by_its_one_name_whatever_its_row_is_labelled():
+    haf = load_study("haf")
+    rows = [row.model_copy(update={"label": "Base"}) if row.model == "yolov8n" else row for row in haf.table(6).rows]
+    tables = [table.model_copy(update={"rows": rows}) if table.number == "6" else table for table in haf.tables]
+    (repeat,) = found(haf.model_copy(update={"tables": tables}), "repeat")
+    assert repeat.text == "YOLOv8n's R in Table 6 equals YOLOv8n's P in Table 6 for all 10 classes."
+
+
 def test_a_finding_goes_when_its_figure_is_mended(tmp_path):
     assert not found(edited(tmp_path, "haf", "70.2, 78.5", "70.2, 48.5"), "order")
 
