@@ -269,18 +269,20 @@ def list_experiments(workspace: Workspace) -> list[Experiment]:
     requests = [(request, _choices(request)) for request in reversed(list_requests(workspace))]
     # A table can span datasets, so requests on different ones make one experiment. Where a dataset has had several
     # splits, the one last asked for joins the other datasets.
-    groups: list[tuple[dict[object, object], list[Request]]] = []
-    for request, own in requests:
-        holding = [entry for entry in groups if own.items() <= entry[0].items()]
-        fitting = [entry for entry in groups if all(entry[0].get(key, value) == value for key, value in own.items())]
-        if not fitting:
-            groups.append((own, [request]))
-        for choices, group in holding or fitting[:1]:
+    experiments: list[dict[object, object]] = []
+    for _, own in requests:
+        if any(own.items() <= each.items() for each in experiments):
+            continue
+        fitting = (each for each in experiments if all(each.get(key, value) == value for key, value in own.items()))
+        if (choices := next(fitting, None)) is None:
+            experiments.append(dict(own))
+        else:
             choices.update(own)
-            group.append(request)
+
     latest = {request.study.name: request.study for request, _ in reversed(requests)}
     splits = {split.name: split for split in list_splits(workspace)}
-    return [_join(workspace, group, latest[group[0].study.name], splits) for _, group in groups]
+    groups = ([request for request, own in requests if own.items() <= choices.items()] for choices in experiments)
+    return [_join(workspace, group, latest[group[0].study.name], splits) for group in groups]
 
 
 def _choices(request: Request) -> dict[object, object]:

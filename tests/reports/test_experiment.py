@@ -1,3 +1,5 @@
+from itertools import permutations
+
 import pytest
 
 from rsrepro.reports.experiment import list_experiments
@@ -27,6 +29,16 @@ def test_requests_that_share_a_setting_add_up(workspace):
     assert counts["yolov8n+fapd", "nwpu"] == 1
     assert counts["ffr-yolo", "dior"] == 2
     assert len(experiment.all_runs) == 16
+
+
+@pytest.mark.parametrize("order", list(permutations(range(3))))
+def test_an_experiment_holds_every_request_that_fits_it_in_any_order(workspace, order):
+    add_split(workspace, "dior")
+    add_split(workspace, "nwpu", name="other", seed=1)
+    commands = [(["dior", "other"], 1), (["dior", "nwpu"], 1), (["dior"], 3)]
+    for datasets, seeds in (commands[index] for index in order):
+        fabricate(workspace, "ffr", datasets=datasets, models=PAIR, seeds=seeds, settings={"epochs": 1})
+    assert [len(each.runs("ffr-yolo", "dior").done) for each in list_experiments(workspace)] == [3, 3]
 
 
 @pytest.mark.parametrize("change", ["recipe", "precision", "split", "split of the same name", "version"])
