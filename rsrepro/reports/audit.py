@@ -10,7 +10,6 @@ from decimal import Decimal
 from itertools import combinations, product
 from typing import Literal, NamedTuple, Protocol
 
-from rsrepro.catalog.names import describe
 from rsrepro.reports.experiment import model_names
 from rsrepro.reports.formatting import listed
 from rsrepro.studies.study import ACCURACY_METRICS, Metric, Study, Table
@@ -96,7 +95,7 @@ def models_with_published_size(study: Study) -> list[str]:
 
 
 def _numbers(study: Study) -> Iterator[_Number]:
-    names = model_names(study, {model: describe(spec) for model, spec in study.models.items()})
+    names = model_names(study, study.models)
     for table, metric in ((each, metric) for each in study.tables for metric in each.columns):
         texts = [
             (PublishedCell(table.number, row.model, dataset, metric, class_name), published.text)
@@ -198,7 +197,7 @@ def _size(study: Study, numbers: list[_Number], sizes: Mapping[str, BuiltSize]) 
     for same in _grouped(misfits, lambda cell: cell.model):
         size = sizes[same[0].cell.model]
         printed = " or ".join(dict.fromkeys(number.text for number in same))
-        is_guess = describe(study.models[same[0].cell.model]).fidelity == "approximation"
+        is_guess = study.models[same[0].cell.model].fidelity == "approximation"
         text = (
             f"{same[0].model_name} has {printed} M parameters in {_tables(same)}. "
             f"Our {'approximation' if is_guess else 'build'} of it has {size.params / 1e6:.2f} M."

@@ -7,7 +7,7 @@ from itertools import product
 
 import numpy as np
 
-from rsrepro.catalog.entry import Entry
+from rsrepro.catalog.built_in import Entry
 from rsrepro.reports import formatting
 from rsrepro.reports.experiment import Experiment, RowRuns
 from rsrepro.reports.statistics import (
@@ -207,7 +207,7 @@ def other_readings(experiment: Experiment) -> list[str]:
 
 def reconstructed_parts(experiment: Experiment, models: Iterable[str]) -> list[Entry]:
     """Return the parts of these models that we wrote in place of their authors."""
-    parts = {part.label: part for model in models for part in experiment.described[model].parts}
+    parts = {part.label: part for model in models for part in experiment.models[model].parts}
     return [part for part in parts.values() if part.fidelity not in ("stock", "own")]
 
 
@@ -316,7 +316,7 @@ def _why_not_comparable(experiment: Experiment, dataset: str, models: Iterable[s
         return f"{split.name} is not the study's class-balanced {formatting.ratio(ratio)} split"
     if split.oriented and experiment.study.name in PAPERS:
         return "the paper's boxes are horizontal, and ours are oriented"
-    return next(filter(None, (experiment.described[model].no_verdict for model in models)), "")
+    return next(filter(None, (experiment.models[model].no_verdict for model in models)), "")
 
 
 def _is_alternative_split(experiment: Experiment, split: SplitInfo) -> bool:

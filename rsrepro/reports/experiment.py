@@ -13,8 +13,6 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
-from rsrepro.catalog.model import Model
-from rsrepro.catalog.names import describe
 from rsrepro.catalog.spec import ModelSpec
 from rsrepro.metrics.scores import Accuracy, ScoredSubset, Scores, ScoringProtocol
 from rsrepro.records import digest
@@ -210,11 +208,6 @@ class Experiment:
     def dataset_label(self, dataset: str) -> str:
         return self.study.datasets.get(dataset, dataset)
 
-    @cached_property
-    def described(self) -> dict[str, Model]:
-        """Return what the catalog knows of each model."""
-        return {model: describe(spec) for model, spec in self.models.items()}
-
     @property
     def is_in_full_precision(self) -> bool:
         """Say whether half precision is off only because the device cannot use it."""
@@ -243,14 +236,14 @@ class Experiment:
 
     @cached_property
     def _names(self) -> dict[str, str]:
-        return model_names(self.study, self.described)
+        return model_names(self.study, self.models)
 
 
-def model_names(study: Study, models: Mapping[str, Model]) -> dict[str, str]:
+def model_names(study: Study, models: Mapping[str, ModelSpec]) -> dict[str, str]:
     """Give each model one name: its label in the study's first table that has one for it, or else the catalog's."""
     rows = (row for table in reversed(study.tables) for row in table.rows)
     labels = {row.model: row.label for row in rows if row.label != row.model}
-    return {model: labels.get(model) or described.label for model, described in models.items()}
+    return {model: labels.get(model) or spec.label for model, spec in models.items()}
 
 
 def reported_subset(split: SplitInfo) -> ScoredSubset:

@@ -176,15 +176,15 @@ def _facts(experiment: Experiment) -> dict[str, str]:
 
 def what_ran(experiment: Experiment, model: str) -> str:
     """Say which model stands behind a name that does not tell. It is empty where the name does."""
-    name, described = experiment.name(model), experiment.described[model]
-    network = described.network.label.replace("YOLOv", "YOLO")  # Papers write both YOLOv11n and YOLO11n.
-    is_plain = name == described.label or f"{name} ".replace("YOLOv", "YOLO").startswith(f"{network} ")
-    return "" if is_plain else f"{name} is {described.label}."
+    name, spec = experiment.name(model), experiment.models[model]
+    network = spec.network.label.replace("YOLOv", "YOLO")  # Papers write both YOLOv11n and YOLO11n.
+    is_plain = name == spec.label or f"{name} ".replace("YOLOv", "YOLO").startswith(f"{network} ")
+    return "" if is_plain else f"{name} is {spec.label}."
 
 
 def own_recipe(experiment: Experiment, model: str) -> str:
     """Say how a row's training differs from the baseline's. It is empty where it does not."""
-    own = assignments(experiment.described[model].settings)
+    own = assignments(experiment.models[model].settings)
     clauses = [f"trains with {listed(own)}"] if own else []
     start = starting_weights(experiment.models[model])
     if start != starting_weights(experiment.models[experiment.study.baseline]):

@@ -139,7 +139,7 @@ def _used(experiment: Experiment, key: str) -> Cell:
     if key == "box_loss":
         baseline = experiment.study.baseline
         oriented = any(split.oriented for split in experiment.splits.values())
-        loss = "ProbIoU" if oriented else experiment.described[baseline].box_loss or "its own"
+        loss = "ProbIoU" if oriented else experiment.models[baseline].box_loss or "its own"
         return Cell(loss, footnotes=(f"Of {experiment.name(baseline)}. Other detectors keep their own loss.",))
     if key in _FROM_ENVIRONMENT:
         return Cell("; ".join(sorted(set(map(_FROM_ENVIRONMENT[key], experiment.environments)))))
@@ -192,7 +192,7 @@ def _models(experiment: Experiment, trained: list[str]) -> list[str]:
     parts = comparisons.reconstructed_parts(experiment, trained)
     if rebuilt := [part.label for part in parts if part.fidelity == "description"]:
         sentences.append(f"We rebuilt {formatting.listed(rebuilt)} from the published description.")
-    if guessed := [experiment.name(m) for m in trained if experiment.described[m].fidelity == "approximation"]:
+    if guessed := [experiment.name(m) for m in trained if experiment.models[m].fidelity == "approximation"]:
         sentences.append(f"We could only approximate {formatting.listed(guessed)}.")
     return sentences
 
@@ -216,7 +216,7 @@ def _training(experiment: Experiment, trained: list[str]) -> list[str]:
         sentences.append(f"Augmentation included {formatting.listed(mixing)}{end}.")
     sentences += formatting.fraction_used(experiment)
     sentences += [formatting.own_recipe(experiment, model) for model in trained]
-    changes_data = any(key in LOADER_KEYS for model in trained for key in experiment.described[model].settings)
+    changes_data = any(key in LOADER_KEYS for model in trained for key in experiment.models[model].settings)
     sentences.append(f"Runs with one seed{' and the same data settings' if changes_data else ''} saw the same batches.")
     return [*sentences, *formatting.recipe_changes(experiment)]
 

@@ -214,7 +214,7 @@ def _readings(experiment: Experiment) -> Passage:
     roles = {}
     for original, readings in study.readings.items():
         for model in readings:
-            modules = " + ".join(part.label for part in experiment.described[model].modules)
+            modules = " + ".join(part.label for part in experiment.models[model].modules)
             roles[model] = f"({modules}) is another reading of {experiment.name(original)}"
     if study.readings and study.control:
         roles[study.control] = "tests whether width alone gains as much"

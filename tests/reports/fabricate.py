@@ -61,7 +61,9 @@ def add_split(workspace, dataset, **fields):
 
 def ask(workspace, paper, *, cuda=True, **options):
     """Save a request, with `plan`'s options, and finish none of its runs."""
-    request = plan(workspace, str(paper), cuda=cuda, **options)
+    request = plan(workspace, str(paper), **options)
+    if not cuda:
+        request = request.without_amp()
     save_request(workspace, request)
     return request
 

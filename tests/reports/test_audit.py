@@ -4,7 +4,7 @@ import pytest
 
 from rsrepro.reports.audit import PublishedCell, audit
 from rsrepro.studies.load import PAPERS, load_study
-from rsrepro.studies.starter import new_study
+from rsrepro.studies.write import new_study
 from tests.cli.invoking import rsrepro
 
 

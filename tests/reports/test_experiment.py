@@ -4,9 +4,8 @@ import pytest
 
 from rsrepro.reports.experiment import list_experiments
 from rsrepro.runs.requests import save_request
-from rsrepro.studies.comparison import write_comparison
 from rsrepro.studies.request import Request
-from rsrepro.studies.starter import new_study
+from rsrepro.studies.write import new_study, write_comparison
 from tests.reports import reading
 from tests.reports.fabricate import add_split, ask, fabricate, finish, make_workspace
 

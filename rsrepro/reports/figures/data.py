@@ -56,7 +56,7 @@ class FigureData:
         gaps += [_shortfall(labels[model], row) for model, row in rows.items() if len(row.done) < len(row.runs)]
         if not shown:
             raise FigureUnavailable(" ".join(["None of its models has a finished run.", *gaps]))
-        if approximations := [labels[name] for name in shown if experiment.described[name].fidelity == "approximation"]:
+        if approximations := [labels[name] for name in shown if experiment.models[name].fidelity == "approximation"]:
             gaps.append(f"Only approximated, for want of a published structure: {formatting.listed(approximations)}.")
         return cls(experiment, dataset, shown, gaps)
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
-from rsrepro.catalog.entry import FIDELITY_MEANINGS
+from rsrepro.catalog.built_in import FIDELITY_MEANINGS
 from rsrepro.reports import comparisons, formatting
 from rsrepro.reports.experiment import Experiment, RowRuns, file_stem
 from rsrepro.reports.render.table import Cell, Column, PrintedTable, Section
@@ -65,7 +65,7 @@ def subtable(
 
 def label_cell(experiment: Experiment, row: Row) -> Cell:
     """Name a row's model, with footnotes on whatever the name does not say."""
-    name, model = experiment.name(row.model), experiment.described[row.model]
+    name, model = experiment.name(row.model), experiment.models[row.model]
     notes = [formatting.what_ran(experiment, row.model), formatting.own_recipe(experiment, row.model)]
     if row.label not in (name, row.model, model.label):
         notes.append(f"{name} is the row {row.label}.")

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby, product
 
-from rsrepro.catalog.entry import FIDELITY_MEANINGS
+from rsrepro.catalog.built_in import FIDELITY_MEANINGS
 from rsrepro.reports import audit, comparisons, formatting
 from rsrepro.reports.comparisons import JUDGED_METRICS, Comparison, compare_rows
 from rsrepro.reports.experiment import Experiment
@@ -212,7 +212,7 @@ def _withheld(each: Comparison, reason: str) -> Cell:
 
 
 def _fidelity_cell(experiment: Experiment, row: Row, *, explain_size: bool) -> Cell:
-    model = experiment.described[row.model]
+    model = experiment.models[row.model]
     meaning = f"{model.fidelity.capitalize()}: {FIDELITY_MEANINGS[model.fidelity]}."
     size_notes = (part.size_note for part in model.parts if part.size_note and explain_size)
     return Cell(model.fidelity, footnotes=(meaning, *size_notes))

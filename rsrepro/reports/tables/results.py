@@ -83,7 +83,7 @@ def _ablation(experiment: Experiment, table: Table) -> _Layout:
     """Use check marks as papers do, and name the rows too where the marks could hide a whole other network."""
     modules, baseline = experiment.study.modules, experiment.name(table.baseline)
     ticks_tell_all = len({frozenset(row.modules) for row in table.rows}) == len(table.rows)
-    has_names = not ticks_tell_all or len({experiment.described[row.model].network.name for row in table.rows}) > 1
+    has_names = not ticks_tell_all or len({experiment.models[row.model].network.name for row in table.rows}) > 1
 
     def lead(row: Row) -> list[Cell]:
         label = cells.label_cell(experiment, row)
