@@ -86,7 +86,7 @@ def split(
     _print_split(made, Workspace.open(workspace))
 
 
-def sizes_in_words(info: "SplitInfo") -> str:
+def _sizes_in_words(info: "SplitInfo") -> str:
     """Write the subsets' sizes, as in "640 training, 80 validation and 80 test"."""
     from rsrepro.splits.info import SUBSET_WORDS
 
@@ -119,7 +119,7 @@ def _print_split(made: "MadeSplit", workspace: Workspace) -> None:
         console.print(f"The name {info.name} stood for the split {made.replaced.id}. Its runs are kept apart.")
     unit = "tiles (assumed: {} px, overlap {})".format(*info.tiling) if info.tiling else "images"
     marks = "".join(f", {mark}" for mark in ("oriented", "partial", "synthetic") if getattr(info, mark))
-    console.print(f"Split {info.name} ({info.id}{marks}): {sizes_in_words(info)} {unit}", style="bold")
+    console.print(f"Split {info.name} ({info.id}{marks}): {_sizes_in_words(info)} {unit}", style="bold")
     console.print(f"Saved in {workspace.splits / info.name}")
     if info.overlap and info.overlap.pairs:
         console.print(f"There, {SHEET_FILE} shows pairs of the same ground, and {NOTES_FILE} lists them.")
@@ -164,44 +164,25 @@ def export(
     workspace: WorkspaceOption = DEFAULT_WORKSPACE,
 ) -> None:
     """Write results to publish, a split, or an ONNX model."""
+    from rsrepro.splits.info import find_split
 
     if sum(map(bool, (results_only, yolo, coco, onnx))) != 1:
         raise UserError("Say what to export with one of --results-only, --yolo SPLIT, --coco SPLIT and --onnx RUN.")
     if not onnx and (dataset is not None or seed is not None or protocol != ProtocolName.PAPER):
         raise UserError("--dataset, --seed and --protocol choose the run for --onnx, and apply to nothing else.")
-    opened, output = Workspace.open(workspace), output and output.expanduser()
+    opened = Workspace.open(workspace)
     if onnx:
-        _export_run(opened, onnx, output, dataset, seed, protocol)
-    elif split := yolo or coco:
-        _export_split(opened, split, "yolo" if yolo else "coco", output)
+        made = api.export_onnx(onnx, output, dataset=dataset, seed=seed, protocol=protocol.value, workspace=workspace)
+        errors = f"{made.box_error_px:.1g} px and {made.score_error:.1g} in score"
+        console.print(f"Wrote {made.path}, from run {made.description}")
+        console.print(f"onnxruntime differs from PyTorch by at most {errors}.")
+    elif name := yolo or coco:
+        layout: Literal["yolo", "coco"] = "yolo" if yolo else "coco"
+        with progress_bar() as on_progress:
+            written = api.export_split(name, layout, output, workspace=workspace, on_progress=on_progress)
+        console.print(f"Wrote {written}: {_sizes_in_words(find_split(opened, name))} images.")
     else:
-        _export_results(opened, output or opened.exports / "results")
-
-
-def _export_results(workspace: Workspace, folder: Path) -> None:
-    with progress_bar() as on_progress:
-        print_merged(api.export_results(folder, workspace=workspace.root, on_progress=on_progress))
-    console.print(f"Wrote the workspace {folder}, from which rsrepro report rebuilds every table.")
-
-
-def _export_split(workspace: Workspace, name: str, layout: Literal["yolo", "coco"], folder: Path | None) -> None:
-    from rsrepro.splits.info import find_split
-
-    with progress_bar() as on_progress:
-        written = api.export_split(name, layout, folder, workspace=workspace.root, on_progress=on_progress)
-    console.print(f"Wrote {written}: {sizes_in_words(find_split(workspace, name))} images.")
-
-
-def _export_run(
-    workspace: Workspace, run: str, path: Path | None, dataset: str | None, seed: int | None, protocol: ProtocolName
-) -> None:
-    from rsrepro.runs.find import describe_run, find_run
-
-    spec = find_run(workspace, run, dataset=dataset, seed=seed)
-    if path is None or path.is_dir():
-        path = (path or workspace.exports) / f"{spec.model.name}-{spec.id}-{protocol.value}.onnx"
-    made = api.export_onnx(spec.id, path, protocol=protocol.value, workspace=workspace.root)
-    console.print(f"Wrote {made.path}, from run {describe_run(workspace, spec)}")
-    console.print(
-        f"onnxruntime differs from PyTorch by at most {made.box_error_px:.1g} px and {made.score_error:.1g} in score."
-    )
+        folder = output.expanduser() if output else opened.exports / "results"
+        with progress_bar() as on_progress:
+            print_merged(api.export_results(folder, workspace=workspace, on_progress=on_progress))
+        console.print(f"Wrote the workspace {folder}, from which rsrepro report rebuilds every table.")

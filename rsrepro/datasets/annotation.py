@@ -147,7 +147,7 @@ def clean_sample(path: str, annotation: Annotation, image: ImageInfo, class_ids:
         image: The image's real size, orientation and hash.
         class_ids: The class id of each name that the labels use. Any other name is already a problem.
     """
-    must_turn = bool(annotation.names or annotation.regions) and _is_in_stored_frame(annotation, image)
+    must_turn = bool(annotation.names or annotation.regions) and _boxes_must_turn(annotation, image)
 
     def upright(points_xy: Sequence[float]) -> NDArray[np.float64]:
         points = np.array(points_xy, np.float64).reshape(-1, 2)
@@ -201,6 +201,7 @@ def flags_or_none(flags: Sequence[bool] | NDArray[np.bool_]) -> NDArray[np.bool_
 
 
 def _clean_boxes(boxes_xyxy: NDArray[np.float64], image: ImageInfo, turned: bool = False) -> Iterator[Cleaned]:
+    """Round each box, put its corners in order, and clip it to the image."""
     right, bottom = image.width * STEPS_PER_PIXEL, image.height * STEPS_PER_PIXEL
     for x1, y1, x2, y2 in np.rint(boxes_xyxy * STEPS_PER_PIXEL).astype(np.int64).tolist():
         changes = []
@@ -234,7 +235,7 @@ def _clean_rectangles(
             yield None, [NO_AREA]
 
 
-def _is_in_stored_frame(annotation: Annotation, image: ImageInfo) -> bool:
+def _boxes_must_turn(annotation: Annotation, image: ImageInfo) -> bool:
     """Check the stated size, and tell from it whether the boxes were drawn before the EXIF rotation was applied."""
     stated = annotation.stated_size if annotation.stated_size and min(annotation.stated_size) > 0 else None
     size = image.width, image.height

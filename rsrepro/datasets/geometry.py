@@ -215,6 +215,7 @@ def enclosing_box(points_xy: Sequence[float]) -> tuple[float, float, float, floa
 
 
 def box_from_centre(x: float, y: float, width: float, height: float) -> tuple[float, float, float, float]:
+    """Return x1, y1, x2, y2 of the box with this centre and size."""
     return x - width / 2, y - height / 2, x + width / 2, y + height / 2
 
 
@@ -271,6 +272,7 @@ def clip_polygon(polygon: Sequence[Sequence[float]], window_xyxy: Sequence[float
 
 
 def polygon_area(polygon: Sequence[Sequence[float]]) -> float:
+    """Return the area inside corners that are in order, by the shoelace formula."""
     return abs(sum(polygon[i - 1][0] * y - x * polygon[i - 1][1] for i, (x, y) in enumerate(polygon))) / 2
 
 

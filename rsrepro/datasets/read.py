@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -22,6 +22,7 @@ from rsrepro.errors import UserError
 from rsrepro.utils import OnProgress, silent
 
 REPEATED = "repeats of an image under the same name in another folder, read once"
+RESPELT = "class names in another spelling, merged"
 DARK = "images that are nearly black on the dataset's one scale"
 
 _DARK_RATIO = 32  # An image is dark if the dataset's white level is this many times its own.
@@ -78,7 +79,7 @@ def read_dataset(
         log.problem(error.path, error.cause)
     root = _common_folder([*images, *(annotation.file for annotation in labels.annotations if annotation.file)])
     readable = [annotation for annotation in labels.annotations if annotation.image in infos]
-    samples, parts = _samples(readable, infos, class_ids, listed_parts, root, log)
+    samples, parts = _make_samples(readable, infos, class_ids, listed_parts, root, log)
     log.raise_problems()
     _require_objects(samples, tree.top)
     pixels = _choose_pixels(infos, rgb, log)
@@ -128,24 +129,27 @@ def _resolve_classes(
         ids |= {name_key(alias): ids[name_key(name)] for alias, name in known.aliases.items()}
     class_ids = {name: ids[name_key(name)] for name in uses if name_key(name) in ids}
 
-    reported = {name for name in class_ids if name == classes[class_ids[name]]}
-    for annotation in labels.annotations if len(reported) < len(uses) else ():
-        for index, name in enumerate(annotation.names):
-            if name in reported:
-                continue
-            reported.add(name)
-            place, often = annotation.place(index), f" (used {uses[name]:,} times)" if uses[name] > 1 else ""
-            if name in class_ids:
-                reading = f"{place}: {quoted(name)}{often} as {classes[class_ids[name]]!r}"
-                annotation.note("class names in another spelling, merged", reading)
-            elif known and _is_legible(name):
-                cause = f"unknown class {quoted(name)}{often}; {known.title} has {', '.join(classes)}"
-                annotation.problem(f"{cause}. To keep the class, give the dataset another name", place)
-            elif re.search(_UNDECODED, name):
-                annotation.problem(f"the class name {quoted(name)}{often} {NOT_UTF8}", place)
-            else:
-                annotation.problem(f"the class name {quoted(name)}{often} is empty or holds control characters", place)
+    unusual = {name for name in uses if name not in class_ids or name != classes[class_ids[name]]}
+    for name, annotation, place in _first_uses(unusual, labels.annotations):
+        shown = quoted(name) + (f" (used {uses[name]:,} times)" if uses[name] > 1 else "")
+        if name in class_ids:
+            annotation.note(RESPELT, f"{place}: {shown} as {classes[class_ids[name]]!r}")
+        elif known and _is_legible(name):
+            cause = f"unknown class {shown}; {known.title} has {', '.join(classes)}"
+            annotation.problem(f"{cause}. To keep the class, give the dataset another name", place)
+        else:
+            cause = NOT_UTF8 if re.search(_UNDECODED, name) else "is empty or holds control characters"
+            annotation.problem(f"the class name {shown} {cause}", place)
     return classes, class_ids
+
+
+def _first_uses(names: set[str], annotations: Sequence[Annotation]) -> Iterator[tuple[str, Annotation, str]]:
+    """Yield each of these class names with the annotation and the place where an object first has it."""
+    unseen = set(names)
+    for annotation in annotations:
+        for name in sorted(unseen.intersection(annotation.names), key=annotation.names.index):
+            unseen.remove(name)
+            yield name, annotation, annotation.place(annotation.names.index(name))
 
 
 def _is_legible(name: str) -> bool:
@@ -170,7 +174,7 @@ def _choose_pixels(infos: Mapping[Path, ImageInfo], bands: Bands | None, log: Re
     return Pixels(bands=chosen or (FIRST_BANDS if is_misread else None), white=white)
 
 
-def _samples(
+def _make_samples(
     annotations: list[Annotation],
     infos: Mapping[Path, ImageInfo],
     class_ids: Mapping[str, int],

@@ -11,15 +11,14 @@ import numpy as np
 from rsrepro.datasets.annotation import flags_or_none
 from rsrepro.datasets.files import map_in_threads
 from rsrepro.datasets.geometry import (
-    STEPS_PER_PIXEL,
-    box_corners,
+    HORIZONTAL,
     clip_polygon,
     enclosing_box,
     polygon_area,
     smallest_rectangles,
 )
 from rsrepro.datasets.images import encode_png, pixel_budget, read_image
-from rsrepro.datasets.record import Pixels, Region, Sample
+from rsrepro.datasets.record import STEPS_PER_PIXEL, Pixels, Region, Sample
 from rsrepro.files import file_sha256, write_atomically
 from rsrepro.records import digest
 from rsrepro.utils import OnProgress
@@ -70,9 +69,7 @@ def _tile_scene(scene: Sample, root: Path, folder: Path, pixels: Pixels) -> list
         stem = f"{digest(pixels.model_dump())}/{stem}"
     paths = {window: f"{stem}__{window[0]}___{window[1]}.png" for window in windows(scene.width, scene.height)}
     record = folder / f"{stem}.json"
-    hashes = _intact_hashes(record, folder, list(paths.values()))
-    if hashes is None:
-        hashes = {}
+    if not (hashes := _intact_hashes(record, folder, list(paths.values()))):
         with pixel_budget.holding(scene.width * scene.height):
             image = read_image(root / scene.path, pixels)
             for (left, top, right, bottom), path in paths.items():
@@ -84,12 +81,13 @@ def _tile_scene(scene: Sample, root: Path, folder: Path, pixels: Pixels) -> list
     return [_tile(scene, window, path, hashes[path]) for window, path in paths.items()]
 
 
-def _intact_hashes(record: Path, folder: Path, paths: list[str]) -> dict[str, str] | None:
+def _intact_hashes(record: Path, folder: Path, paths: list[str]) -> dict[str, str]:
+    """Return the recorded hash of each tile, or no hashes if any tile is missing or has changed."""
     with suppress(OSError, ValueError):
         hashes = json.loads(record.read_bytes())
         if hashes == {path: file_sha256(folder / path) for path in paths}:
             return hashes
-    return None
+    return {}
 
 
 def _tile(scene: Sample, window: Window, path: str, sha256: str) -> Sample:
@@ -103,24 +101,21 @@ def _tile(scene: Sample, window: Window, path: str, sha256: str) -> Sample:
     boxes = scene.boxes_xyxy.clip((left, top, left, top), (right, bottom, right, bottom)).astype(np.float32)
     is_cut = (boxes != scene.boxes_xyxy).any(axis=1)
     kept, regions = np.flatnonzero(~is_cut).tolist(), []
+    oriented = scene.polygons is not None
+    outlines = HORIZONTAL.corners(scene.boxes_xyxy) if scene.polygons is None else scene.polygons
     for index in np.flatnonzero(is_cut & (boxes[:, :2] < boxes[:, 2:]).all(axis=1)).tolist():
-        outline = (
-            _corners(scene.boxes_xyxy[index].tolist()) if scene.polygons is None else scene.polygons[index].tolist()
-        )
-        part = clip_polygon(outline, window)
-        whole = polygon_area(clip_polygon(outline, (0, 0, scene.width, scene.height)))
-        if polygon_area(part) >= (MIN_VISIBLE - 1e-6) * whole:
+        part = clip_polygon(outlines[index].tolist(), window)
+        whole = clip_polygon(outlines[index].tolist(), (0, 0, scene.width, scene.height))
+        if polygon_area(part) >= (MIN_VISIBLE - 1e-6) * polygon_area(whole):
             kept.append(index)
         elif polygon_area(part):
-            regions.append(
-                _region(Region("cut", int(scene.class_ids[index]), ()), part, window, scene.polygons is not None)
-            )
-    for region in scene.regions:
-        if polygon_area(part := clip_polygon(_corners(region.box_xyxy), window)):
-            regions.append(_region(region, part, window))
+            regions.append(Region("cut", int(scene.class_ids[index]), *_in_tile(part, window, oriented)))
+    for kind, class_id, box, _ in scene.regions:
+        if polygon_area(part := clip_polygon(HORIZONTAL.corners(np.array([box]))[0].tolist(), window)):
+            regions.append(Region(kind, class_id, *_in_tile(part, window, oriented=False)))
 
     # Objects that both overhang the tile can be cut to the same box.
-    shapes = boxes if scene.polygons is None else scene.polygons.reshape(-1, 8)
+    shapes = outlines.reshape(-1, 8) if oriented else boxes
     rows = np.array(sorted(kept), np.int64)
     _, first = np.unique(np.column_stack([shapes[rows], scene.class_ids[rows]]), axis=0, return_index=True)
     rows = rows[np.sort(first)]
@@ -140,11 +135,10 @@ def _tile(scene: Sample, window: Window, path: str, sha256: str) -> Sample:
     )
 
 
-def _corners(box_xyxy: Sequence[float]) -> list[list[float]]:
-    return np.reshape(box_corners(box_xyxy), (4, 2)).tolist()
-
-
-def _region(like: Region, part: Sequence[tuple[float, float]], window: Window, oriented: bool = False) -> Region:
+def _in_tile(
+    part: Sequence[tuple[float, float]], window: Window, oriented: bool
+) -> tuple[tuple[float, ...], tuple[float, ...] | None]:
+    """Return the box around a clipped polygon, and any rotated rectangle, in the tile's own pixels."""
     points = np.array(part) - window[:2]
     polygon = tuple((smallest_rectangles([points]).ravel() / STEPS_PER_PIXEL).tolist()) if oriented else None
-    return like._replace(box_xyxy=enclosing_box(points.round(2).ravel().tolist()), polygon=polygon)
+    return enclosing_box(points.round(2).ravel().tolist()), polygon

@@ -1,4 +1,4 @@
-"""Score a run again on scenes drawn with replacement, to show how much its score owes to the sample of images.
+"""Score a run again on scenes drawn with replacement, to show how much its score depends on the images.
 
 Matching stays within an image, so it is done once. A draw then only says how many times each detection counts.
 """
@@ -92,6 +92,10 @@ def _class_curves(
     objects: NDArray,
     protocol: ScoringProtocol,
 ) -> Iterator[NDArray[np.float64]]:
+    """Yield one class's (draws, 101) precisions for each IoU threshold.
+
+    `scenes` gives each ranked detection's scene, and `by_scene` how often each scene is drawn, as (scenes, draws).
+    """
     from scipy.sparse import csr_array  # A report that finds its replicates stored need not wait for this import.
 
     true = np.flatnonzero(ranking.hits.any(0))  # A curve turns only at detections that are true at some threshold.

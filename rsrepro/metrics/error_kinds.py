@@ -76,7 +76,7 @@ def _classify(
 
 
 def _closest(pairs: Pairs, count: int) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
-    """Return each of `count` detections its greatest overlap, and the first object that has it."""
+    """Return the greatest overlap of each of `count` detections, and the first object that has it."""
     iou, label = np.zeros(count), np.full(count, np.iinfo(np.int64).max)
     np.maximum.at(iou, pairs.detection, pairs.iou)
     best = pairs.where(pairs.iou == iou[pairs.detection])

@@ -13,7 +13,7 @@ from rsrepro.metrics.detections import Boxes, Detections, Labels
 
 IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 PAIRS_AT_ONCE = 50_000  # Bounds the memory on dense datasets, and keeps the arrays in the processor's cache.
-FARTHEST_PX = 1e7
+FARTHEST_PX = 1e7  # The search for overlapping boxes clips coordinates to this.
 COVERED_SHARE = 0.5  # VisDrone drops a box once ignored regions cover this much of it.
 
 
@@ -211,7 +211,7 @@ def nms(detections: Detections, max_iou: float) -> Detections:
     """Drop each detection that overlaps a kept, more confident one of its image and class by more than `max_iou`."""
     ranked = detections.where(np.argsort(-detections.confidences, kind="stable"))
     pairs = find_pairs(ranked, ranked, max_iou)
-    # The pairs come in the detections' order, so the stronger box's fate is settled before it is asked for.
+    # The pairs come in the detections' order, so the stronger box is already known to be kept or dropped.
     pairs = pairs.where((pairs.label < pairs.detection) & (pairs.iou > max_iou))
     kept = [True] * len(ranked)
     for weaker, stronger in zip(pairs.detection.tolist(), pairs.label.tolist(), strict=True):

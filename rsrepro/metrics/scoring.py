@@ -36,7 +36,7 @@ def ultralytics_ap(hits: NDArray[np.bool_], objects: int, *, credit_unreached: b
     """Integrate the precision envelope by the trapezoid rule, at 101 recalls.
 
     Version 8.2.0 joins the curve's end to (1, 0) with a straight line, and so credits recall that was never reached.
-    Today's Ultralytics drops straight to zero.
+    Later versions drop straight to zero, which `credit_unreached=False` follows.
     """
     if not hits.any():
         return 0.0
@@ -140,6 +140,8 @@ def score_whole_scenes(
     Args:
         detections: Boxes in each tile's own pixels.
         tiles: The samples that the detections' `image_index` counts.
+        num_classes: How many classes there are.
+        protocol: Which rule to follow.
 
     Returns:
         The scores, or None unless every sample is a tile that knows its scene.

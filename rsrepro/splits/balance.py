@@ -37,7 +37,7 @@ def divide(objects: Counts, groups: Counts, ratio: Sequence[int], seed: int, *, 
         groups: A number for each image, counting from 0. Images with one number stay together.
         ratio: The subsets' proportions.
         seed: Chooses among equally good divisions.
-        thorough: Go on where the tabu search misses a balance. The papers' procedure leaves this off.
+        thorough: Go on with a slower search where the tabu search misses a balance.
 
     Returns:
         For each image, 0 for training, 1 for validation or 2 for test.
@@ -65,6 +65,7 @@ def choose_training(objects: Counts, groups: Counts, share: Fraction, seed: int)
 
 
 def _per_group(objects: Counts, groups: Counts) -> Counts:
+    """Add up each group's row of counts, with the columns that `_Search` describes."""
     per_image = np.column_stack([np.ones(len(objects), np.int64), objects, objects > 0, ~objects.any(axis=1)])
     per_group = np.zeros((groups.max() + 1, per_image.shape[1]), np.int64)
     np.add.at(per_group, groups, per_image)
@@ -163,6 +164,7 @@ class _Search:
         return training
 
     def _misses(self, sums: Counts) -> Counts:
+        """Return how far each column lies outside its acceptable range."""
         return np.maximum(np.maximum(self.lowest - sums, sums - self.highest), 0)
 
     def _one_sided(self, sums: Counts) -> NDArray[np.bool_]:
@@ -171,7 +173,7 @@ class _Search:
         return (totals > 0) & ((sums == 0) | (self.divisible & (sums == totals)))
 
     def _errors(self, sums: Counts) -> tuple[Counts, ...]:
-        """Return the errors of one split or many, gravest first. A miss counts in relation to its class's size."""
+        """Return the errors of one split or many, worst kind first. A miss counts in relation to its class's size."""
         misses = -(-self._misses(sums) * 10**6 // np.maximum(self.totals, 1))
         images, objects, class_images = (
             misses[..., 0],

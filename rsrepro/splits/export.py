@@ -37,7 +37,7 @@ def export_split(
 
 
 def export_yolo(workspace: Workspace, split: Split, folder: Path, on_progress: OnProgress = silent) -> Path:
-    """Write images/, labels/ and data.yaml, whose path is returned. The YAML has no `path`, so the folder can move."""
+    """Write images/, labels/ and data.yaml, and return the YAML's path. It has no `path`, so the folder can move."""
     with _new_folder(workspace, split, folder, on_progress) as scratch:
         for subset, images in _copy_images(split, scratch, on_progress).items():
             (scratch / "labels" / subset).mkdir(parents=True)
@@ -51,7 +51,7 @@ def export_yolo(workspace: Workspace, split: Split, folder: Path, on_progress: O
 
 
 def export_coco(workspace: Workspace, split: Split, folder: Path, on_progress: OnProgress = silent) -> Path:
-    """Write images/ and annotations/, whose path is returned. Category ids count from 1."""
+    """Write images/ and annotations/, and return the path of the latter. Category ids count from 1."""
     with _new_folder(workspace, split, folder, on_progress) as scratch:
         (scratch / "annotations").mkdir()
         for subset, images in _copy_images(split, scratch, on_progress).items():

@@ -174,7 +174,8 @@ def _downscale(image: NDArray, area_px: float) -> NDArray:
     return cv2.resize(image, size, interpolation=cv2.INTER_AREA)
 
 
-def _unpack(codes: Bytes) -> NDArray[np.float32]:
+def _unpack(codes: Bytes) -> Vectors:
+    """Expand (n, 32) codes to (n, 128) descriptors with the values 0 to 3."""
     return _UNPACKED.take(codes, axis=0).reshape(len(codes), 128)
 
 
@@ -311,11 +312,13 @@ def _vote_for_pairs(batch: range, neighbours: NDArray[np.int32], keypoints: Byte
         _keypoint_frames(keypoints[ours], mirrored),
         _keypoint_frames(keypoints[theirs]),
     )
-    turn, pair = (target_axis / source_axis).astype(np.complex64), (first * len(starts) + second) * 2 + mirrored
+    turn = (target_axis / source_axis).astype(np.complex64)  # The rotation and scale.
+    pair = (first * len(starts) + second) * 2 + mirrored  # One number for the two images and the mirroring.
     # Votes that may agree come to lie side by side. The order is cut at an angle that no grid of tiles has.
     order = np.argsort(pair * 64 + (np.angle(turn * np.exp(1j)) * 10 + 32).astype(np.int64), kind="stable")
     pair, source, target, turn = pair[order], source[order], target[order], turn[order]
 
+    # A vote is supported by each of the next votes that predicts its position under their common rotation and scale.
     support = np.zeros(len(pair), np.int64)
     for lag in range(1, _VOTES_COMPARED + 1):
         a = np.flatnonzero(pair[:-lag] == pair[lag:])

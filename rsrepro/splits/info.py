@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -100,6 +101,13 @@ def find_split(workspace: Workspace, name: str) -> SplitInfo:
         others = f" It has: {', '.join(info.name for info in splits)}." if splits else ""
         raise UserError(f"{workspace.root} has no split named {name!r}.{others} Make one with: rsrepro split DATASET")
     return found[0]
+
+
+def current_info(workspace: Workspace, name: str) -> SplitInfo | None:
+    """Return the split that a name stands for now, or None if there is none or its record is damaged."""
+    with suppress(OSError, UserError):
+        return read_info(workspace.splits / name / INFO_FILE)
+    return None
 
 
 def split_info(workspace: Workspace, split_id: str) -> SplitInfo:

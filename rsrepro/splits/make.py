@@ -20,10 +20,10 @@ from rsrepro.splits import review
 from rsrepro.splits.balance import divide
 from rsrepro.splits.features import ImageFile
 from rsrepro.splits.groups import equal_keys, group_numbers, in_earlier_subset, same_bytes, same_source
-from rsrepro.splits.info import SUBSETS, Overlap, SplitInfo, check_name, default_name
+from rsrepro.splits.info import SUBSETS, Overlap, SplitInfo, check_name, current_info, default_name
 from rsrepro.splits.overlap import Match, same_pixels
 from rsrepro.splits.split import Split, Subsets, alphabetical, count_objects, in_content_order, split_id, subset_counts
-from rsrepro.splits.store import Location, current_info, datasets_folder, follow_dataset, save_split
+from rsrepro.splits.store import Location, datasets_folder, follow_dataset, save_split
 from rsrepro.utils import SPLIT_RATIO, SPLIT_SEED, OnProgress, silent
 from rsrepro.workspace import Workspace
 
@@ -116,6 +116,7 @@ def make_split(
         numbers = np.array([given[sample] for sample in samples])
     else:
         objects = count_objects(samples, len(data.classes))[:, alphabetical(data.classes)]
+        # A two-way split per image must stay the one that rsrepro 0.1 made, which had no thorough search.
         numbers = divide(objects, kept_together, ratio, seed, thorough=not (per_image and len(ratio) == 2))
     division = review.Division(data, samples, numbers, kept_together)
     _require_objects(division, 2 if given else len(ratio), has_groups=grouped and len(links) > len(inseparable))
@@ -146,7 +147,7 @@ def make_split(
     )
     group_of = dict(zip(samples, groups.tolist(), strict=True))
     group_of = {sample: group_of[sample.scene or sample] for sample in chain(*subsets)}
-    made = _describe(workspace, Split.of(info, location.root, subsets, group_of), division)
+    made = _review(workspace, Split.of(info, location.root, subsets, group_of), division)
     sheet = review.draw_sheet(images, pairs, numbers) if pairs else None
     save_split(workspace, made.split, location, _notes_text(made, division, pairs), sheet)
     follow_dataset(workspace, data)
@@ -186,7 +187,7 @@ def _cut_into_tiles(
     return subsets, Location(folder, dataset.root, sources)
 
 
-def _describe(workspace: Workspace, split: Split, division: review.Division) -> MadeSplit:
+def _review(workspace: Workspace, split: Split, division: review.Division) -> MadeSplit:
     earlier = current_info(workspace, split.info.name)
     replaced = earlier if earlier and earlier.id != split.info.id else None
     return MadeSplit(

@@ -27,7 +27,7 @@ from rsrepro.workspace import Workspace
 Transform = NDArray[np.floating]
 
 _SEARCHES = 3
-_CROWDING_GROUP = 3  # In a group of this size, copies can take all of a feature's places for neighbours.
+_LARGE_GROUP = 3  # From this size, a feature's nearest neighbours may all lie in its own group, and hide other matches.
 _LOWE_RATIO = 0.85
 _RANSAC_TOLERANCE = 2.0  # In the keypoints' units.
 _FEW_INLIERS, _SOME_INLIERS, _MANY_INLIERS = 5, 7, 20
@@ -74,7 +74,7 @@ def shared_ground(
     workspace: Workspace,
     split: Split,
     subset: Subset,
-    stored: Split,
+    trained_on: Split,
     fraction: float = 1,
     on_progress: OnProgress = silent,
 ) -> tuple[NDArray[np.bool_], bool]:
@@ -84,7 +84,7 @@ def shared_ground(
         workspace: The workspace that holds both splits.
         split: The split that is scored.
         subset: The subset that is scored.
-        stored: The split that the model was trained on.
+        trained_on: The split that the model was trained on.
         fraction: The share of that split that was used.
         on_progress: Called as each stage advances.
 
@@ -92,7 +92,7 @@ def shared_ground(
         A flag for each sample of the subset, and whether the search was complete. It is not if images are gone or
         have changed: then only bytes and names are compared.
     """
-    trained = take_fraction(stored, fraction)
+    trained = take_fraction(trained_on, fraction)
     scored, overlap = split.subsets[subset], split.info.overlap
     has_no_overlap = subset != "train" and overlap and not getattr(overlap, f"{subset}_images")
     if has_no_overlap and {sample.sha256 for sample in trained.train} <= {sample.sha256 for sample in split.train}:
@@ -103,7 +103,7 @@ def shared_ground(
         links += same_source(samples)
     is_complete = False
     with suppress(UserError):
-        verify_content(workspace, stored, on_progress)
+        verify_content(workspace, trained_on, on_progress)
         images = [ImageFile(sample, trained.root, trained.info.pixels, workspace.cache) for sample in trained.train]
         images += [ImageFile(sample, split.root, split.info.pixels, workspace.cache) for sample in scored]
         links += same_pixels(images, on_progress)[1]
@@ -135,7 +135,7 @@ def _find_matches(images: Sequence[ImageFile], on_progress: OnProgress) -> list[
             break
         matches |= {(match.first, match.second): match for match in found if match}
         groups = group_numbers(len(images), matches)
-        searched = np.flatnonzero(np.bincount(groups)[groups] >= _CROWDING_GROUP)
+        searched = np.flatnonzero(np.bincount(groups)[groups] >= _LARGE_GROUP)
     return [matches[pair] for pair in sorted(matches)]
 
 
@@ -152,6 +152,7 @@ def _single_threaded_libraries() -> Iterator[None]:
 
 
 def _match(images: Sequence[ImageFile], first: int, second: int, mirrored: bool) -> Match | None:
+    """Verify a candidate pair: find a transform under which the two images' pixels agree."""
     ours, theirs = images[first].features(), images[second].features()
     areas_px = [images[index].sample.width * images[index].sample.height for index in (first, second)]
     for transform, inliers in _transforms(ours, theirs, mirrored):
@@ -204,14 +205,16 @@ def _pixels_agree(thumbnails: list[NDArray], areas_px: list[int], transform: Tra
     if area / inside.size * areas_px[fixed] < min(_LEAST_OVERLAP_PX, areas_px[fixed] / 3) or area < 200:
         return False
     (a, a_strength), (b, b_strength) = _detail(warped, inside), _detail(reference, inside)
+    # The share of the overlap where the images differ although one of them has strong detail.
     contradicted = (
         (cv2.blur((a - b) ** 2, (7, 7)) > 0.75) & (np.maximum(a_strength, b_strength) > _HIGH_CONTRAST)
     ).sum() / area
-    # Overlays are never turned by an odd angle. Ground that is so turned may agree less, as on another day.
+    # Overlays, such as watermarks, are never turned by an odd angle.
+    # Ground that is so turned may agree less, as when it is seen on another day.
     upright = abs(np.sin(2 * np.arctan2(transform[1, 0], transform[0, 0]))) < 0.05
-    least = 0.7 if inliers < _MANY_INLIERS else 0.5 if upright else 0.35
+    least_correlation = 0.7 if inliers < _MANY_INLIERS else 0.5 if upright else 0.35
 
-    if _correlation(a, b) < least:
+    if _correlation(a, b) < least_correlation:
         # The speckle of a calm sea does not survive rescaling. Its ships do, if they are all the same in both images.
         a, b = a * a_strength, b * b_strength
         if inliers < _SOME_INLIERS or contradicted > 0.001 or _correlation(a, b) < 0.8:

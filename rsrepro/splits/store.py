@@ -8,8 +8,8 @@ import json
 import stat
 import zipfile
 import zlib
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from rsrepro.datasets.files import indented, map_in_threads, require_encodable
 from rsrepro.datasets.known import KNOWN
 from rsrepro.datasets.record import Dataset, Region, Sample
-from rsrepro.errors import UserError
+from rsrepro.errors import UserError, within
 from rsrepro.files import file_sha256, replacing, write_atomically
 from rsrepro.splits.groups import group_numbers, same_bytes, same_source
 from rsrepro.splits.info import (
@@ -30,6 +30,7 @@ from rsrepro.splits.info import (
     SplitInfo,
     check_name,
     content_folder,
+    current_info,
     read_info,
     split_command,
     split_info,
@@ -75,7 +76,7 @@ def load_split(workspace: Workspace, split_id: str) -> Split:
     info = split_info(workspace, split_id)
     root = load_location(workspace, split_id).root
     file = content_folder(workspace, split_id) / _SAMPLES_FILE
-    try:
+    with _reading(file, info):
         samples, groups = _load_samples(file)
         if groups is None:
             groups = group_numbers(len(samples), same_bytes(samples) + same_source(samples))
@@ -84,15 +85,15 @@ def load_split(workspace: Workspace, split_id: str) -> Split:
             raise ValueError("The number of images differs from the record's.")
         subsets = [samples[start:end] for start, end in pairwise(ends)]
         return Split.of(info, root, subsets, dict(zip(samples, map(int, groups), strict=True)))
-    except _DAMAGE_ERRORS as error:
-        raise UserError(f"{file} is damaged. Restore it with: {split_command(info)}") from error
 
 
 def save_split(workspace: Workspace, split: Split, location: Location, notes: str, sheet: bytes | None = None) -> None:
     """Store a split and point its name at it. That comes last, so an interruption leaves the name as it was."""
     info = split.info
     folder, named = content_folder(workspace, info.id), workspace.splits / info.name
-    files = {**_lists(split), NOTES_FILE: _as_bytes(notes)}
+    lists = {name: sorted(f"{sample.path}\n" for sample in samples) for name, samples in split.subsets.items()}
+    files = {f"{name}.txt": "".join(lines).encode() for name, lines in lists.items()}
+    files[NOTES_FILE] = notes.encode(errors="surrogateescape")  # The name of a file that was left out may not be UTF-8.
     if sheet:
         files[SHEET_FILE] = sheet
     files[INFO_FILE] = info.model_dump_json(indent=1).encode()
@@ -167,21 +168,12 @@ def load_location(workspace: Workspace, split_id: str) -> Location:
             f"Add them with: {split_command(info)}"
         )
     file = content_folder(workspace, split_id) / _LOCATION_FILE
-    try:
+    with _reading(file, info):
         stored = json.loads(file.read_bytes())
         folders, hashes = (stored["root"], stored["source"]), dict(stored["source_sha256"])
         if any(".." in Path(folder).parts for folder in folders) or "\0" in "".join([*folders, *hashes]):
             raise ValueError("No split is saved with such a path.")
         return Location(workspace.root / folders[0], workspace.root / folders[1], hashes)
-    except _DAMAGE_ERRORS as error:
-        raise UserError(f"{file} is damaged. Restore it with: {split_command(info)}") from error
-
-
-def current_info(workspace: Workspace, name: str) -> SplitInfo | None:
-    """Return the split that a name stands for now, or None if there is none or its record is damaged."""
-    with suppress(OSError, UserError):
-        return read_info(workspace.splits / name / INFO_FILE)
-    return None
 
 
 def copy_split(source: Workspace, target: Workspace, split_id: str, *, results_only: bool = False) -> None:
@@ -212,6 +204,15 @@ def copy_split(source: Workspace, target: Workspace, split_id: str, *, results_o
                 write_atomically(named / file, content)
 
 
+@contextmanager
+def _reading(file: Path, info: SplitInfo) -> Iterator[None]:
+    """Turn any failure to read a stored file into a UserError that says how to restore it."""
+    try:
+        yield
+    except _DAMAGE_ERRORS as error:
+        raise UserError(f"{file} is damaged. Restore it with: {split_command(info)}") from error
+
+
 def _read_untrusted(
     source: Workspace, split_id: str, results_only: bool
 ) -> tuple[SplitInfo, bool, dict[str, dict[str, bytes]]]:
@@ -222,18 +223,12 @@ def _read_untrusted(
             raise UserError(f"{file} is not a plain file inside that workspace, so it is not copied.")
         return file
 
-    def checked_name(info: SplitInfo, file: Path) -> str:
-        try:
-            check_name(info.name)
-        except UserError as error:
-            raise UserError(f"{file} is damaged: {error}") from error
-        return info.name
-
     folder = content_folder(source, split_id)
     for name in (INFO_FILE, _SAMPLES_FILE, _LOCATION_FILE):
         plain(folder / name)
     info = split_info(source, split_id)
-    checked_name(info, folder / INFO_FILE)
+    with within(f"{folder / INFO_FILE} is damaged"):
+        check_name(info.name)
     if info.id != split_id:
         raise UserError(f"{folder / INFO_FILE} is damaged: it describes another split.")
     labelled = not results_only and has_labels(source, split_id)
@@ -246,9 +241,11 @@ def _read_untrusted(
             continue
         if (named.sizes, named.oriented, len(named.classes)) != (info.sizes, info.oriented, len(info.classes)):
             raise UserError(f"{file} is damaged: it does not describe the split {split_id}.")
+        with within(f"{file} is damaged"):
+            check_name(named.name)
         lists = (plain(file.with_name(f"{subset}.txt")) for subset in info.sizes)
         files = {each.name: each.read_bytes() for each in lists if each.exists()}
-        names[checked_name(named, file)] = files | {INFO_FILE: named.model_dump_json(indent=1).encode()}
+        names[named.name] = files | {INFO_FILE: named.model_dump_json(indent=1).encode()}
     return info, labelled, names
 
 
@@ -270,11 +267,6 @@ def _is_as_described(split: Split) -> bool:
         )
     except _DAMAGE_ERRORS:
         return False
-
-
-def _lists(split: Split) -> dict[str, bytes]:
-    lines = {name: sorted(f"{sample.path}\n" for sample in samples) for name, samples in split.subsets.items()}
-    return {f"{name}.txt": _as_bytes("".join(each)) for name, each in lines.items()}
 
 
 def _our_files(named: Path) -> set[str]:
@@ -310,11 +302,8 @@ def _save_location(workspace: Workspace, split_id: str, location: Location) -> N
     write_atomically(content_folder(workspace, split_id) / _LOCATION_FILE, json.dumps(stored, indent=1))
 
 
-def _as_bytes(text: str) -> bytes:
-    return text.encode(errors="surrogateescape")  # File names need not be UTF-8.
-
-
 def _file_change(expected: tuple[Path, str]) -> str | None:
+    """Say how a file differs from its expected hash, or return None if it does not."""
     file, sha256 = expected
     try:
         if not stat.S_ISREG(file.stat().st_mode):  # A merged split may name a pipe, which would never end.
@@ -371,6 +360,7 @@ def _load_samples(file: Path) -> tuple[list[Sample], NDArray[np.int64] | None]:
 
 
 def _details(sample: Sample, scene_rows: dict[Sample, int]) -> dict[str, object]:
+    """Return the optional fields that a sample has, in a form for JSON."""
     flags = {flag: getattr(sample, flag) for flag in _FLAGS}
     details: dict[str, object] = {flag: np.flatnonzero(on).tolist() for flag, on in flags.items() if on is not None}
     if sample.regions:
