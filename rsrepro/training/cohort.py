@@ -14,7 +14,7 @@ from itertools import cycle
 import torch
 
 from rsrepro.errors import UserError, is_full_disk
-from rsrepro.models.patches import PatchGuard
+from rsrepro.models.isolation import PatchGuard
 from rsrepro.splits.split import take_fraction
 from rsrepro.splits.store import load_split
 from rsrepro.studies.recipe import LOADER_KEYS
