@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from rsrepro.errors import UserError
 
@@ -53,11 +53,15 @@ class Entry:
     skips: tuple[tuple[Site, int], ...] = ()  # The sites and strides whose block the `block` slot leaves alone.
     aliases: tuple[str, ...] = ()
     no_verdict: str = ""  # Why its published gain cannot be judged, as a clause. Approximations need not say.
-    size_note: str = ""  # Why its size differs from the published one, as a sentence.
 
     @property
     def is_yaml(self) -> bool:
         return self.source.endswith(".yaml")
+
+    @property
+    def size_note(self) -> str:
+        """Say why its size differs from the published one. Empty if it does not."""
+        return "" if self.fidelity == "own" else _SIZE_NOTES.get(self.name, "")
 
 
 # Each pattern with the scales that fill it. A test compares this with Ultralytics' folder of model files.
@@ -74,6 +78,7 @@ FAMILIES = {
 
 
 def _baseline(name: str) -> Entry:
+    """Describe a model that Ultralytics ships, with the other spellings of its name."""
     label = re.sub(r"-p\d", lambda level: level[0].upper(), name).replace("yolo", "YOLO").replace("rtdetr", "RT-DETR")
     spellings = {
         re.sub(r"^yolo(?=\d)", "yolov", name),  # Papers write YOLOv11n.
@@ -90,17 +95,22 @@ BASELINE = BASELINES["yolov8n"]
 """The baseline of a model whose name gives none."""
 
 
-_BLOCKS = "rsrepro.models.blocks"
+def _block(name: str, label: str, source: str, edit: Edit, **details: Any) -> Entry:
+    """Describe a module in models/blocks. Each of those is rebuilt from a paper's text."""
+    return Entry(name, label, "description", f"rsrepro.models.blocks.{source}", edit, **details)
 
-_FAPD = Entry("fapd", "FAPD", "description", f"{_BLOCKS}.fapd:FAPD", "downsample")
-_MWA = Entry("mwa", "MWA-Net", "description", f"{_BLOCKS}.mwa:MWANet", "block", sites=("backbone", "top_down"))
-_ATTENTION_NOTE = (
-    "The published figure probably omits the attention products of DyCoMF-Arch, {gflops} GFLOPs in our reconstruction. "
-    "The paper names no counter, and the usual one skips them."
-)
 
-_PAPERS = (
-    Entry("brfm", "BRFM", "description", f"{_BLOCKS}.brfm:BRFM", "bottom_up"),
+def _compared(name: str, label: str, fidelity: Fidelity, source: str, **details: Any) -> Entry:
+    """Describe a module or network in models/comparisons."""
+    return Entry(name, label, fidelity, f"rsrepro.models.comparisons.{source}", **details)
+
+
+_FAPD = _block("fapd", "FAPD", "fapd:FAPD", "downsample")
+_DYCOMF = _block("dycomf", "DyCoMF-Arch", "dycomf:DyCoMF", "top_down")
+_MWA_ALL = _block("mwa-all", "MWA-Net (every C2f)", "mwa:MWANet", "block", options={"expansion": 2})
+
+_PAPER_MODULES = (
+    _block("brfm", "BRFM", "brfm:BRFM", "bottom_up"),
     replace(_FAPD, aliases=("fapd-haar",)),
     replace(_FAPD, name="fapd-db4", label="FAPD (Daubechies-4)", options={"wavelet": "db4"}),
     replace(_FAPD, name="fapd-sym4", label="FAPD (Symlets-4)", options={"wavelet": "sym4"}),
@@ -112,55 +122,13 @@ _PAPERS = (
         options={"widen": 1},
         no_verdict="FAPD at the width that the paper's text gives is far from the published size",
     ),
-    Entry(
-        "rdlgf",
-        "RDLGF",
-        "description",
-        f"{_BLOCKS}.rdlgf:RDLGF",
-        "pre_head",
-        size_note="The published figure may be about 0.1 GFLOPs too high. The paper names no counter; that of "
-        "Ultralytics 8.2.0 scales a 32 px profile by 400, which overcharges the layers behind RDLGF's global pools.",
-    ),
-    Entry(
-        "dycomf",
-        "DyCoMF-Arch",
-        "description",
-        f"{_BLOCKS}.dycomf:DyCoMF",
-        "top_down",
-        aliases=("dycomf-arch",),
-        size_note=_ATTENTION_NOTE.format(gflops=0.16),
-    ),
-    Entry(
-        "dycomf-hyper",
-        "DyCoMF-Arch (as Hyper-YOLO)",
-        "description",
-        f"{_BLOCKS}.dycomf:DyCoMF",
-        "top_down",
-        options={"like_hyper_yolo": True},
-        size_note=_ATTENTION_NOTE.format(gflops=0.33),
-    ),
-    replace(_MWA, aliases=("mwa-net",)),
-    replace(_MWA, name="mwa-all", label="MWA-Net (every C2f)", options={"expansion": 2}, sites=SITES),
-    replace(
-        _MWA,
-        name="mwa-hyper",
-        label="MWA-Net (as Hyper-YOLO)",
-        options={"expansion": 2},
-        sites=SITES,
-        skips=(("bottom_up", 32),),
-        size_note="In this reading MWA-Net alone is 0.1 M parameters under the published size, which it reaches "
-        "beside DyCoMF-Arch.",
-    ),
-    Entry(
-        "sdde",
-        "SDDE-Module",
-        "description",
-        f"{_BLOCKS}.sdde:SDDE",
-        "pre_head",
-        aliases=("sdde-module",),
-        size_note="The published figure probably omits the deformable convolution of SDDE-Module, 0.86 GFLOPs in our "
-        "reconstruction. The paper names no counter, and the usual one skips it.",
-    ),
+    _block("rdlgf", "RDLGF", "rdlgf:RDLGF", "pre_head"),
+    replace(_DYCOMF, aliases=("dycomf-arch",)),
+    replace(_DYCOMF, name="dycomf-hyper", label="DyCoMF-Arch (as Hyper-YOLO)", options={"like_hyper_yolo": True}),
+    _block("mwa", "MWA-Net", "mwa:MWANet", "block", sites=("backbone", "top_down"), aliases=("mwa-net",)),
+    _MWA_ALL,
+    replace(_MWA_ALL, name="mwa-hyper", label="MWA-Net (as Hyper-YOLO)", skips=(("bottom_up", 32),)),
+    _block("sdde", "SDDE-Module", "sdde:SDDE", "pre_head", aliases=("sdde-module",)),
 )
 
 FULL_MODELS = {
@@ -171,164 +139,100 @@ FULL_MODELS = {
 }
 """Combinations with a label of their own. Its lower case is their name."""
 
-
-def _attention(name: str, label: str, attribute: str) -> Entry:
-    source = f"{_BLOCKS}.attention:{attribute}"
-    return Entry(name, label, "description", source, "insert_after", layers=(END_OF_BACKBONE,))
-
-
-def _box_loss(name: str, label: str, attribute: str) -> Entry:
-    return Entry(name, label, "description", f"{_BLOCKS}.box_losses:{attribute}", "box_loss")
-
-
 READY_MADE = (
     Entry("p2", "P2 head", "stock", "", "p2"),
-    Entry("dysample", "DySample", "description", f"{_BLOCKS}.dysample:DySample", "replace", layers=("Upsample",)),
-    _attention("se", "SE", "SE"),
-    _attention("cbam", "CBAM", "CBAM"),
-    _attention("eca", "ECA", "ECA"),
-    _attention("ca", "CA", "CoordinateAttention"),
-    _attention("ema", "EMA", "MultiScaleAttention"),
-    _attention("simam", "SimAM", "SimAM"),
-    _box_loss("giou", "GIoU", "GIoU"),
-    _box_loss("diou", "DIoU", "DIoU"),
-    _box_loss("eiou", "EIoU", "EIoU"),
-    _box_loss("siou", "SIoU", "SIoU"),
-    _box_loss("wiou", "WIoU v3", "WiseIoU"),
-    _box_loss("inner-iou", "Inner-CIoU", "InnerIoU"),
-    _box_loss("nwd", "NWD", "NWD"),
+    _block("dysample", "DySample", "dysample:DySample", "replace", layers=("Upsample",)),
+    _block("se", "SE", "attention:SE", "insert_after", layers=(END_OF_BACKBONE,)),
+    _block("cbam", "CBAM", "attention:CBAM", "insert_after", layers=(END_OF_BACKBONE,)),
+    _block("eca", "ECA", "attention:ECA", "insert_after", layers=(END_OF_BACKBONE,)),
+    _block("ca", "CA", "attention:CoordinateAttention", "insert_after", layers=(END_OF_BACKBONE,)),
+    _block("ema", "EMA", "attention:MultiScaleAttention", "insert_after", layers=(END_OF_BACKBONE,)),
+    _block("simam", "SimAM", "attention:SimAM", "insert_after", layers=(END_OF_BACKBONE,)),
+    _block("giou", "GIoU", "box_losses:GIoU", "box_loss"),
+    _block("diou", "DIoU", "box_losses:DIoU", "box_loss"),
+    _block("eiou", "EIoU", "box_losses:EIoU", "box_loss"),
+    _block("siou", "SIoU", "box_losses:SIoU", "box_loss"),
+    _block("wiou", "WIoU v3", "box_losses:WiseIoU", "box_loss"),
+    _block("inner-iou", "Inner-CIoU", "box_losses:InnerIoU", "box_loss"),
+    _block("nwd", "NWD", "box_losses:NWD", "box_loss"),
 )
+"""The modules that papers on YOLO usually compare with."""
 
-MODULES = (*_PAPERS, *READY_MADE)
-
-
-_COMPARISONS = "rsrepro.models.comparisons"
-
-_COMPARED_BLOCKS = (
-    Entry(
-        "adown",
-        "ADown",
-        "stock",
-        "rsrepro.models._ultralytics:modules.ADown",
-        "downsample",
-        size_note="The published GFLOPs fit ADown at three nodes. The paper's text, which we follow, says four.",
-    ),
-    Entry("eucb", "EUCB", "authors' code", f"{_COMPARISONS}.blocks:eucb", "downsample"),
-    Entry("eucb-neck", "EUCB (in the neck)", "authors' code", f"{_COMPARISONS}.blocks:EucbTopDown", "top_down"),
-    Entry("ipfa", "IPFA", "description", f"{_COMPARISONS}.blocks:ipfa", "downsample"),
-    Entry(
-        "sdfm",
-        "SDFM",
-        "authors' code",
-        f"{_COMPARISONS}.blocks:Sdfm",
-        "pre_head",
-        size_note="The published figure may be about 0.2 GFLOPs too high. The paper names no counter; that of "
-        "Ultralytics 8.2.0 scales a 32 px profile by 400, which overcharges the layers behind SDFM's global pools.",
-    ),
-    Entry(
+COMPARISON_MODELS = (
+    Entry("adown", "ADown", "stock", "rsrepro.models._ultralytics:modules.ADown", "downsample"),
+    _compared("eucb", "EUCB", "authors' code", "blocks:eucb", edit="downsample"),
+    _compared("eucb-neck", "EUCB (in the neck)", "authors' code", "blocks:EucbTopDown", edit="top_down"),
+    _compared("ipfa", "IPFA", "description", "blocks:ipfa", edit="downsample"),
+    _compared("sdfm", "SDFM", "authors' code", "blocks:Sdfm", edit="pre_head"),
+    _compared(
         "lgag",
         "LGAG",
         "authors' code",
-        f"{_COMPARISONS}.blocks:Lgag",
-        "pre_head",
+        "blocks:Lgag",
+        edit="pre_head",
         no_verdict="LGAG as its authors designed it is far from the published size",
-        size_note="LGAG as its authors designed it adds only 0.01 M parameters, so the paper ran something heavier.",
     ),
-    Entry("bifpn-concat", "BiFPN_Concat", "description", f"{_COMPARISONS}.blocks:BifpnConcat", "pre_head"),
-)
-
-_SSD_PARAMETERS = "The published 24.1 M parameters are those of SSD with four classes."
-
-_TORCHVISION = (
-    Entry(
-        "faster-rcnn-vgg16",
-        "Faster R-CNN (VGG16)",
-        "stock",
-        f"{_COMPARISONS}.torchvision_models:faster_rcnn_vgg16",
-        size_note="The published GFLOPs fit the 600 regions proposed in training. We count the 300 of testing. "
-        "No class count gives the published parameters.",
-    ),
-    Entry(
-        "faster-rcnn-r18",
-        "Faster R-CNN (ResNet-18)",
-        "approximation",
-        f"{_COMPARISONS}.torchvision_models:faster_rcnn_r18",
-        size_note="The paper names no backbone, and none that we tried gives the published size.",
-    ),
-    Entry("ssd", "SSD", "stock", f"{_COMPARISONS}.torchvision_models:ssd_vgg16", size_note=_SSD_PARAMETERS),
-    Entry(
-        "ssd300",
-        "SSD300",
-        "stock",
-        f"{_COMPARISONS}.torchvision_models:ssd300",
-        size_note=f"{_SSD_PARAMETERS} The published GFLOPs are near its multiply-adds, which are half of ours.",
-    ),
-)
-
-_REBUILT = (
-    Entry("yolov7-tiny", "YOLOv7-tiny", "authors' code", f"{_COMPARISONS}.yolov7:yolov7_tiny"),
-    Entry(
-        "hyper-yolo",
-        "Hyper-YOLO",
-        "authors' code",
-        f"{_COMPARISONS}.hyper_yolo:hyper_yolo",
-        size_note="The published figure probably omits the hypergraph's distance and neighbour products, 2.0 GFLOPs. "
-        "The paper names no counter, and the usual one skips them.",
-    ),
-    Entry(
+    _compared("bifpn-concat", "BiFPN_Concat", "description", "blocks:BifpnConcat", edit="pre_head"),
+    _compared("faster-rcnn-vgg16", "Faster R-CNN (VGG16)", "stock", "torchvision_models:faster_rcnn_vgg16"),
+    _compared("faster-rcnn-r18", "Faster R-CNN (ResNet-18)", "approximation", "torchvision_models:faster_rcnn_r18"),
+    _compared("ssd", "SSD", "stock", "torchvision_models:ssd_vgg16"),
+    _compared("ssd300", "SSD300", "stock", "torchvision_models:ssd300"),
+    *(BASELINES[name] for name in ("yolov3-tiny", "yolov5n", "yolov6n", "yolov9t", "yolov10n", "yolov10s")),
+    *(BASELINES[name] for name in ("yolo11n", "yolo11s", "yolo12n", "yolo12s", "yolo26n")),
+    _compared("yolov7-tiny", "YOLOv7-tiny", "authors' code", "yolov7:yolov7_tiny"),
+    _compared("hyper-yolo", "Hyper-YOLO", "authors' code", "hyper_yolo:hyper_yolo"),
+    _compared(
         "ffca-yolo",
         "FFCA-YOLO",
         "authors' code",
-        f"{_COMPARISONS}.ffca_yolo:FfcaYolo",
+        "ffca_yolo:FfcaYolo",
         no_verdict="FFCA-YOLO as its authors released it is far from the published size",
-        size_note="This is the released network. The paper ran an undescribed variant, or counted at another size.",
     ),
-    Entry(
-        "aapw-yolo",
-        "AAPW-YOLO",
-        "approximation",
-        f"{_COMPARISONS}.aapw_yolo:aapw_yolo",
-        size_note="Its own abstract puts it 30% below YOLOv8n's parameters, and the published row puts it above.",
-    ),
-    Entry(
-        "yolo-tla",
-        "YOLO-TLA",
-        "approximation",
-        f"{_COMPARISONS}.yolov5n_variants:yolo_tla",
-        size_note="Its authors report 9.49 M parameters at the s scale. We build it at the n scale, which is nearer.",
-    ),
-    Entry(
-        "ms-yolov7",
-        "MS-YOLOv7",
-        "approximation",
-        f"{_COMPARISONS}.yolov7:MsYolov7",
-        size_note="YOLOv7-tiny with a fourth head alone already exceeds the published GFLOPs.",
-    ),
-    Entry(
-        "yolo-drs",
-        "YOLO-DRS",
-        "approximation",
-        f"{_COMPARISONS}.yolov5n_variants:yolo_drs",
-        size_note="The published size lies between those of its n and s scales. We build the n scale.",
-    ),
+    _compared("aapw-yolo", "AAPW-YOLO", "approximation", "aapw_yolo:aapw_yolo"),
+    _compared("yolo-tla", "YOLO-TLA", "approximation", "yolov5n_variants:yolo_tla"),
+    _compared("ms-yolov7", "MS-YOLOv7", "approximation", "yolov7:MsYolov7"),
+    _compared("yolo-drs", "YOLO-DRS", "approximation", "yolov5n_variants:yolo_drs"),
 )
+"""The modules and networks that the two papers compare with."""
 
-
-_ULTRALYTICS = tuple(
-    BASELINES[name]
-    for name in (
-        *("yolov3-tiny", "yolov5n", "yolov6n", "yolov9t", "yolov10n", "yolov10s"),
-        *("yolo11n", "yolo11s", "yolo12n", "yolo12s", "yolo26n"),
-    )
-)
-
-COMPARISON_MODELS: tuple[Entry, ...] = (*_COMPARED_BLOCKS, *_TORCHVISION, *_ULTRALYTICS, *_REBUILT)
-
-ENTRIES = (BASELINE, *MODULES, *COMPARISON_MODELS)
+ENTRIES = (BASELINE, *_PAPER_MODULES, *READY_MADE, *COMPARISON_MODELS)
 """The papers' models, and every built-in module."""
 
 BUILT_IN = {name: entry for entry in (*BASELINES.values(), *ENTRIES) for name in (entry.name, *entry.aliases)}
 """Every built-in entry, by its name and by each of its aliases."""
+
+_OMITTED = (
+    "The published figure probably omits {}, {} GFLOPs in our reconstruction. "
+    "The paper names no counter, and the usual one skips {}."
+)
+_OVERCHARGED = (
+    "The published figure may be about {} GFLOPs too high. The paper names no counter; that of "
+    "Ultralytics 8.2.0 scales a 32 px profile by 400, which overcharges the layers behind {}'s global pools."
+)
+_SSD_PARAMETERS = "The published 24.1 M parameters are those of SSD with four classes."
+_SIZE_NOTES = {
+    "rdlgf": _OVERCHARGED.format(0.1, "RDLGF"),
+    "dycomf": _OMITTED.format("the attention products of DyCoMF-Arch", 0.16, "them"),
+    "dycomf-hyper": _OMITTED.format("the attention products of DyCoMF-Arch", 0.33, "them"),
+    "mwa-hyper": "In this reading MWA-Net alone is 0.1 M parameters under the published size, which it reaches "
+    "beside DyCoMF-Arch.",
+    "sdde": _OMITTED.format("the deformable convolution of SDDE-Module", 0.86, "it"),
+    "adown": "The published GFLOPs fit ADown at three nodes. The paper's text, which we follow, says four.",
+    "sdfm": _OVERCHARGED.format(0.2, "SDFM"),
+    "lgag": "LGAG as its authors designed it adds only 0.01 M parameters, so the paper ran something heavier.",
+    "faster-rcnn-vgg16": "The published GFLOPs fit the 600 regions proposed in training. We count the 300 of testing. "
+    "No class count gives the published parameters.",
+    "faster-rcnn-r18": "The paper names no backbone, and none that we tried gives the published size.",
+    "ssd": _SSD_PARAMETERS,
+    "ssd300": f"{_SSD_PARAMETERS} The published GFLOPs are near its multiply-adds, which are half of ours.",
+    "hyper-yolo": "The published figure probably omits the hypergraph's distance and neighbour products, 2.0 GFLOPs. "
+    "The paper names no counter, and the usual one skips them.",
+    "ffca-yolo": "This is the released network. The paper ran an undescribed variant, or counted at another size.",
+    "aapw-yolo": "Its own abstract puts it 30% below YOLOv8n's parameters, and the published row puts it above.",
+    "yolo-tla": "Its authors report 9.49 M parameters at the s scale. We build it at the n scale, which is nearer.",
+    "ms-yolov7": "YOLOv7-tiny with a fourth head alone already exceeds the published GFLOPs.",
+    "yolo-drs": "The published size lies between those of its n and s scales. We build the n scale.",
+}
 
 _OTHER_TASKS = {
     r"-obb$": "Name the plain model: a split that was made with --oriented gives it an OBB head.",

@@ -83,7 +83,6 @@ class Variant(PlacedModule):
             sites=self.sites,
             layers=self.layers,
             aliases=(),
-            size_note="",
         )
 
     def identity(self) -> object:
