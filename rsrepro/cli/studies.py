@@ -24,7 +24,7 @@ COUNTING = (
 
 def models(
     paper: Annotated[
-        str | None, typer.Option(metavar="P", help="Only the rows of ffr, haf, or the study file at this path.")
+        str | None, typer.Option("--paper", "--study", metavar="P", help="Only the rows of ffr, haf or a study file.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list instead of a table.")] = False,
 ) -> None:
@@ -52,6 +52,7 @@ def _as_json(row: "Listed") -> dict[str, object]:
 
 
 def _notes(listed: list["Listed"]) -> dict[str, int]:
+    """Number the rows' notes, each once."""
     notes = dict.fromkeys(note for row in listed for note in _row_notes(row))
     return {note: number for number, note in enumerate(notes, 1)}
 
@@ -94,7 +95,7 @@ def _print_legend(listed: list["Listed"]) -> None:
         "Counting": [COUNTING],
         "Notes": [f"{number}. {note}" for note, number in _notes(listed).items()],
         "Fidelity": [f"{grade}: {meaning}" for grade, meaning in FIDELITY_MEANINGS.items() if grade in grades],
-        "Baselines, of which only the papers' are listed above": [
+        "All the baselines": [
             ", ".join(pattern.format(f"[{'|'.join(scales)}]") for pattern, scales in FAMILIES.items())
         ],
         "Modules by place. Join one from each to a baseline with +, as in yolo11s+fapd+p2": [
@@ -110,7 +111,9 @@ def _print_legend(listed: list["Listed"]) -> None:
             )
 
 
-def audit(paper: Annotated[str, typer.Option(metavar="P", help="ffr, haf, or the path of a study file.")]) -> None:
+def audit(
+    paper: Annotated[str, typer.Option("--paper", "--study", metavar="P", help="ffr, haf, or a study file's path.")],
+) -> None:
     """Check a paper's published figures against each other. Needs no data or training."""
     from rsrepro.reports.audit import RULES
     from rsrepro.studies.load import load_study

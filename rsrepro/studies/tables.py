@@ -107,10 +107,10 @@ def _given_rows(file: StudyFile, registry: ModelRegistry) -> list[Row]:
         raise UserError("design: A study that gives its `rows` needs no design.")
     rows: dict[str, Row] = {}
     for given in file.rows:
-        with within(f"rows: {given.model}"):
+        with within("rows"):
             model = registry.resolve(given.model)
             if model.name in rows:
-                raise UserError("An earlier row has the same model.")
+                raise UserError(f"An earlier row has the same model as {given.model}.")
             has = given.has or registry.added_modules(model) or ()
             labels = {module.name: module.label for module in model.modules}
             for name in has:

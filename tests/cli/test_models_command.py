@@ -22,11 +22,16 @@ def study(tmp_path):
 
 
 def test_json_gives_measured_sizes(study):
-    rows = json.loads(CliRunner().invoke(app, ["models", "--paper", study, "--json"]).stdout)
+    rows = json.loads(CliRunner().invoke(app, ["models", "--study", study, "--json"]).stdout)
     assert [row["name"] for row in rows] == ["yolov8n", "yolov8n+sdde", "yolov8n+se"]
     assert rows[2]["params"] - rows[0]["params"] == 2 * 256 * 64
     assert (rows[0]["params"], rows[0]["params_unfused"], round(rows[0]["gflops"], 2)) == (3_009_548, 3_014_748, 8.10)
     assert rows[0]["published_params_m"] is rows[0]["published_gflops"] is None
+
+
+@pytest.mark.parametrize("option", ["--paper", "--study"])
+def test_audit_says_when_a_study_has_nothing_to_check(study, option):
+    assert "no published figures" in CliRunner().invoke(app, ["audit", option, study]).stdout
 
 
 def test_the_table_sets_each_papers_figures_beside_ours_and_says_why_they_differ(monkeypatch):
