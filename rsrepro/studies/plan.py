@@ -23,7 +23,6 @@ def plan(
     workspace: Workspace,
     paper: str,
     *,
-    cuda: bool = True,
     ablation: bool = False,
     tables: Sequence[int | str] = (),
     seeds: int | Sequence[int] = 5,
@@ -36,7 +35,6 @@ def plan(
     Args:
         workspace: Holds the splits. It gets a copy of the study's pretrained weights.
         paper: ffr, haf, or the path of a study file.
-        cuda: Whether the device has half precision. `Request.without_amp` can decide that later.
         ablation: With no `tables`, ask for the study's ablations and not for every table.
         tables: The numbers of the tables to fill.
         seeds: How many, counting up from 96, or the seeds themselves.
@@ -45,7 +43,8 @@ def plan(
         settings: Changes to the recipe.
 
     Returns:
-        The request. Its `run_specs()` are the runs, whether or not they are done already.
+        The request. Its `run_specs()` are the runs, whether or not they are done already. For a device that
+        lacks half precision, use its `without_amp()`.
     """
     chosen_seeds = _seeds(seeds)
     study = load_study(paper, workspace)
@@ -94,7 +93,7 @@ def plan(
     )
     _keep_weights(workspace, study.models[study.baseline].weights)
     turns_amp_off = study.recipe.amp and not recipe.amp  # That gives the same runs as a device that lacks it.
-    return request.without_amp() if turns_amp_off or not cuda else request
+    return request.without_amp() if turns_amp_off else request
 
 
 def other_models_table(study: Study, dataset: str, models: Sequence[str]) -> Table:

@@ -12,8 +12,8 @@ def workspace(tmp_path):
     return make_workspace(tmp_path / "work", "nwpu")
 
 
-def ask(workspace, *assignments, cuda=True, **options):
-    return plan(workspace, "ffr", cuda=cuda, settings=parse_settings(assignments), **options)
+def ask(workspace, *assignments, **options):
+    return plan(workspace, "ffr", settings=parse_settings(assignments), **options)
 
 
 def ids(request):
@@ -60,7 +60,7 @@ def test_equal_recipes_hash_equally(workspace, spellings):
 
 
 def test_the_papers_own_value_and_full_precision_are_no_overrides(workspace):
-    request = ask(workspace, "epochs=150", "lr0=1e-3", "amp=true", "batch=4", cuda=False)
+    request = ask(workspace, "epochs=150", "lr0=1e-3", "amp=true", "batch=4").without_amp()
     assert request.overrides == {"batch": 4}
     assert not request.recipe.amp
     # Some cards need this setting, and a cluster's cards cannot be seen when submitting.
