@@ -28,7 +28,9 @@ def test_the_notebook_runs_and_continues_after_a_disconnect(tmp_path, monkeypatc
     exec(settings.replace("/content/drive", str(tmp_path)), {})
     write_scenes(Path(os.environ["SOURCE"]), images=12)
     os.environ["DATASET"] = "toy"
-    os.environ["OPTIONS"] += " --seeds=1 --model=yolov8n --device=cpu --checkpoint-every=0.1s"
+    assert "--device cuda:0" in os.environ["OPTIONS"]  # A session without a GPU must not start runs on its CPU.
+    os.environ["OPTIONS"] = os.environ["OPTIONS"].replace("cuda:0", "cpu")
+    os.environ["OPTIONS"] += " --seeds=1 --model=yolov8n --checkpoint-every=0.1s"
     os.environ["OPTIONS"] += "".join(f" --set={setting}" for setting in SETTINGS.split())
     workspace = Workspace(Path(os.environ["RSREPRO_WORKSPACE"]))
     assert workspace.root.is_relative_to(tmp_path)
