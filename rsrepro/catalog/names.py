@@ -58,7 +58,7 @@ def resolve_model(
     own = {part.name: part for part in custom}
     for part in own.values():
         _check_name(part)
-    words = _words(name, folder)
+    words = split_name(name, folder)
     for index, word in enumerate(words):
         if word.lower().endswith((".yaml", ".yml")):
             words[index] = key = name_of_file(word).lower()
@@ -104,6 +104,14 @@ def combine(entries: Sequence[Entry], own: Mapping[str, Custom], name: str) -> M
     return model.model_copy(update={"revisions": model.current_revisions()})
 
 
+def split_name(name: str, folder: Path) -> list[str]:
+    """Split a name at each +, except within the path of a file that the name begins with."""
+    path = re.match(r".+?\.ya?ml(?=\+|$)", name, re.IGNORECASE)
+    if path and local_file(path[0], folder):
+        return [path[0], *(word.strip() for word in name[path.end() :].split("+")[1:])]
+    return [word.strip() for word in name.split("+")]
+
+
 def describe(spec: ModelSpec) -> ModelSpec:
     """Return the model itself, which now has all that this once looked up. It goes once nothing calls it."""
     return spec
@@ -126,14 +134,6 @@ def _shared_job(first: Entry, second: Entry) -> str:
             verb = "replace" if first.edit == "replace" else "are inserted after"
             return f"{verb} layer {layer}" if isinstance(layer, int) else f"{verb} the {layer}"
     return ""
-
-
-def _words(name: str, folder: Path) -> list[str]:
-    """Split a name at each +, except within the path of a file that the name begins with."""
-    path = re.match(r".+?\.ya?ml(?=\+|$)", name, re.IGNORECASE)
-    if path and local_file(path[0], folder):
-        return [path[0], *(word.strip() for word in name[path.end() :].split("+")[1:])]
-    return [word.strip() for word in name.split("+")]
 
 
 def _is_read_from(part: Custom, reference: str, folder: Path) -> bool:

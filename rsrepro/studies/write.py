@@ -53,7 +53,9 @@ def write_comparison(
 
     It lies in the workspace, and names files by their full paths, so `ablate --study` can repeat it from anywhere.
     """
-    from rsrepro.studies.load import read_study  # Not at the top, since every command imports this module.
+    # These are slow to import, and every command imports this module.
+    from rsrepro.catalog.names import split_name
+    from rsrepro.studies.load import read_study
 
     if len(models) < 2:
         raise UserError("Name a baseline and at least one model to compare with it, as in: yolo11n yolo11n+p2")
@@ -63,7 +65,7 @@ def write_comparison(
         "datasets": list(dict.fromkeys(find_split(workspace, name).dataset for name in datasets)),
         "code": [str(path.expanduser().absolute()) for path in code],
         "weights": _absolute_if_exists(str(weights or "")),
-        "rows": [{"model": _absolute_model(name)} for name in models],
+        "rows": [{"model": _absolute_model(split_name(name, Path()))} for name in models],
     }
     rows = read_study("comparison", content, Path(), workspace).tables[0].rows
     content["title"] = f"{', '.join(row.label for row in rows[1:])} against {rows[0].label}"
@@ -79,10 +81,7 @@ def _absolute_if_exists(text: str) -> str:
     return str(path.absolute()) if text and path.exists() else text
 
 
-def _absolute_model(name: str) -> str:
-    """Give the files in a model's name their full paths. yolo11s-mine.yaml may stand for yolo11-mine.yaml."""
-    words = [name] if Path(name).is_file() else name.split("+")
-    for index, word in enumerate(words):
-        if word.lower().endswith((".yaml", ".yml")) and local_file(word, Path()):
-            words[index] = str(Path(word).expanduser().absolute())
-    return "+".join(words)
+def _absolute_model(words: Sequence[str]) -> str:
+    """Join a model's name, with its file by its full path. yolo11s-mine.yaml may stand for yolo11-mine.yaml."""
+    files = [word for word in words if word.lower().endswith((".yaml", ".yml")) and local_file(word, Path())]
+    return "+".join(str(Path(word).expanduser().absolute()) if word in files else word for word in words)

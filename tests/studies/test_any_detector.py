@@ -169,6 +169,13 @@ def test_seeds_can_be_named(monkeypatch, words):
     assert asked == [(0, 7)]
 
 
+def test_compare_finds_a_file_with_modules_in_a_folder_with_a_plus_in_its_name():
+    Path("a+b").mkdir()
+    shutil.move("with-a.yaml", "a+b")
+    request = api.plan_comparison("yolo11n", ["a+b/with-a.yaml+p2"], ["scenes"], code=["blocks.py"])
+    assert request.models("scenes") == ["yolo11n", "with-a.yaml+p2"]
+
+
 def test_both_papers_have_a_control_that_only_reproduce_trains():
     add_split(Workspace.open("rsrepro-work"), "nwpu")
     for paper in ("ffr", "haf"):
