@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from rsrepro.errors import UserError
-from rsrepro.utils import OnProgress, counted
+from rsrepro.utils import OnProgress, counted, indented
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp")
 MAX_LABEL_BYTES = 64 * 2**20  # The labels of one image, or a list of images.
@@ -128,12 +128,6 @@ class ReadLog:
         problems = list(dict.fromkeys(self.problems))
         count = counted(len(problems), "problem")
         raise UserError(f"Found {count} in {self.source}:{indented(problems, _PROBLEMS_SHOWN)}")
-
-
-def indented(lines: list[str], most: int) -> str:
-    """Write lines as an indented list for a message, and count those beyond the first `most`."""
-    rest = [f"... and {len(lines) - most:,} more"] if len(lines) > most else []
-    return "".join(f"\n  {line}" for line in lines[:most] + rest)
 
 
 def rows_of(text: str) -> list[tuple[int, str]]:

@@ -23,7 +23,7 @@ from rsrepro.splits.groups import equal_keys, group_numbers, in_earlier_subset, 
 from rsrepro.splits.info import SUBSETS, Overlap, SplitInfo, check_name, current_info, default_name
 from rsrepro.splits.overlap import Match, same_pixels
 from rsrepro.splits.split import Split, Subsets, alphabetical, count_objects, in_content_order, split_id, subset_counts
-from rsrepro.splits.store import Location, datasets_folder, follow_dataset, save_split
+from rsrepro.splits.store import Location, follow_dataset, save_split
 from rsrepro.utils import SPLIT_RATIO, SPLIT_SEED, OnProgress, silent
 from rsrepro.workspace import Workspace
 
@@ -86,8 +86,8 @@ def make_split(
     if download and source:
         raise UserError("Give --source or --download, not both.")
     if download:
-        source = download_archive(dataset, datasets_folder(workspace), on_progress)
-    found = locate(dataset, source and Path(source), datasets_folder(workspace), on_progress)
+        source = download_archive(dataset, workspace.datasets, on_progress)
+    found = locate(dataset, source and Path(source), workspace.datasets, on_progress)
     data = read_dataset(dataset, found, on_progress, oriented=oriented, bands=bands)
     tiled = dataset in KNOWN and KNOWN[dataset].tiled
 
@@ -179,7 +179,7 @@ def _cut_into_tiles(
 ) -> tuple[Subsets, Location]:
     """Return the subsets of tiles, and where the tiles are."""
     dataset, scenes = division.dataset, list(chain(*division.subsets))
-    folder = datasets_folder(workspace) / f"tiles-{tiles.TILE_PX}-{tiles.OVERLAP_PX}"
+    folder = workspace.datasets / f"tiles-{tiles.TILE_PX}-{tiles.OVERLAP_PX}"
     written = tiles.write_tiles(scenes, dataset.root, folder, on_progress, dataset.pixels)
     tiles_of = dict(zip(scenes, written, strict=True))
     subsets = [[tile for scene in subset for tile in tiles_of[scene]] for subset in division.subsets]

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rsrepro.datasets.files import indented, map_in_threads, require_encodable
+from rsrepro.datasets.files import map_in_threads, require_encodable
 from rsrepro.datasets.known import KNOWN
 from rsrepro.datasets.record import Dataset, Region, Sample
 from rsrepro.errors import UserError, within
@@ -37,7 +37,7 @@ from rsrepro.splits.info import (
 )
 from rsrepro.splits.split import Split, subset_counts
 from rsrepro.splits.split import split_id as id_of
-from rsrepro.utils import OnProgress, silent
+from rsrepro.utils import OnProgress, indented, silent
 from rsrepro.workspace import Workspace
 
 NOTES_FILE = "notes.txt"
@@ -56,11 +56,6 @@ class Location:
     root: Path  # The samples' paths are relative to this.
     source: Path  # The user's dataset. It differs from the root when the samples are tiles.
     source_sha256: Mapping[str, str]  # The files, other than the samples, that the split was made from.
-
-
-def datasets_folder(workspace: Workspace) -> Path:
-    """Return the folder for downloads, unpacked archives and tiles."""
-    return workspace.root / "datasets"
 
 
 def load_split(workspace: Workspace, split_id: str) -> Split:
