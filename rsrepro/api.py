@@ -1,6 +1,7 @@
 """Offer every command as a Python function. Each raises `UserError` where its command would print one.
 
 A function imports what it needs when it is called, so that splitting and reporting never load torch.
+`UserError`, `LaunchOptions`, `SlurmOptions` and `Observer` are also meant to be taken from here.
 """
 
 from __future__ import annotations
@@ -34,37 +35,6 @@ if TYPE_CHECKING:
     from rsrepro.studies.recipe import Value
     from rsrepro.studies.request import Request
     from rsrepro.studies.write import Starter
-
-__all__ = [
-    "LaunchOptions",
-    "Observer",
-    "SlurmOptions",
-    "UserError",
-    "ablate",
-    "audit",
-    "compare",
-    "doctor",
-    "estimate",
-    "evaluate",
-    "export_onnx",
-    "export_results",
-    "export_split",
-    "merge",
-    "models",
-    "new_study",
-    "plan",
-    "plan_comparison",
-    "plan_demo",
-    "predict",
-    "queued_jobs",
-    "report",
-    "results",
-    "split",
-    "status",
-    "submit",
-    "train",
-    "trust",
-]
 
 AnyPath = Path | str
 

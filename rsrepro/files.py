@@ -72,6 +72,7 @@ def try_lock(path: Path, timeout_seconds: float = 0.0) -> Iterator[bool]:
 
 
 def is_locked(path: Path, timeout_seconds: float = 0.0) -> bool:
+    """Tell whether another process still holds the lock after `timeout_seconds`."""
     if not path.exists():
         return False
     try:

@@ -91,6 +91,7 @@ class Workspace:
 
 
 def default_workspace() -> Path:
+    """Return $RSREPRO_WORKSPACE, or else ./rsrepro-work."""
     return Path(os.environ.get(WORKSPACE_VARIABLE) or DEFAULT_WORKSPACE)
 
 

@@ -113,6 +113,7 @@ def size(byte_count: int) -> str:
 
 
 def request_title(request: "Request") -> str:
+    """Name a request by its study, its splits, its seeds and its changes to the recipe."""
     splits = ", ".join(split.name for split in request.splits.values())
     fraction = {"fraction": request.recipe.fraction} if request.recipe.fraction < 1 else {}
     overrides = " ".join(f"{key}={value}" for key, value in (request.overrides | fraction).items())
@@ -131,11 +132,13 @@ def run_title(request: "Request", spec: "RunSpec") -> str:
 
 
 def tally(runs: Iterable["RunStatus"], always: Sequence[str] = ()) -> str:
+    """Count the runs by state, as in "3 done, 1 failed". The `always` states are named even with no run."""
     counts = Counter[str](run.state for run in runs)
     return ", ".join(f"{counts[state]:,} {state}" for state in _STATE_ORDER if counts[state] or state in always)
 
 
 def run_line(request: "Request", run: "RunStatus") -> str:
+    """Describe a run's state, with its progress or the cause of its failure."""
     line = f"{run.state:9}{run_title(request, run.spec)}"
     if run.state == "failed" and (failure := run.folder.failure()):
         return f"{line}: {failure.summary}\n{'':9}Details: {run.folder.record_path('failure')}"

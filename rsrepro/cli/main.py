@@ -55,6 +55,7 @@ app.command("export")(export)
 
 
 def main() -> None:
+    """Run the command. A mistake that the user can fix gives one message and no traceback."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # A pipe on Windows would otherwise refuse "±" and "✓".
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")

@@ -1,9 +1,8 @@
 """Define the commands that use a finished run: `predict`, `eval` and `trust`."""
 
 import json
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 from rich.table import Table
@@ -46,7 +45,7 @@ def predict(
     device: DeviceOption = None,
     workspace: WorkspaceOption = DEFAULT_WORKSPACE,
 ) -> None:
-    """Detect objects with a finished run, and write annotated pictures and COCO JSON."""
+    """Detect objects with a finished run, and write annotated images and COCO JSON."""
     with progress_bar() as on_progress:
         made = api.predict(
             run,
@@ -70,11 +69,6 @@ def predict(
         raise UserError("\n".join(["These files were left out:", *made.unreadable]))
 
 
-class SubsetName(StrEnum):
-    VAL = "val"
-    TEST = "test"
-
-
 def evaluate(
     target: Annotated[
         str,
@@ -84,7 +78,7 @@ def evaluate(
         ),
     ],
     dataset: Annotated[str, typer.Option(metavar="SPLIT", help="The split to score on.")],
-    subset: Annotated[SubsetName, typer.Option(help="Which of the split's images to score.")] = SubsetName.VAL,
+    subset: Annotated[Literal["val", "test"], typer.Option(help="Which of the split's images to score.")] = "val",
     protocol: Annotated[
         ProtocolName,
         typer.Option(help="strict: COCO's AP, and a run's last epoch. paper: Ultralytics 8.2's AP, and its best."),
@@ -99,7 +93,7 @@ def evaluate(
         result = api.evaluate(
             target,
             dataset,
-            subset=subset.value,
+            subset=subset,
             protocol=protocol.value,
             seed=seed,
             device=device,

@@ -40,6 +40,7 @@ class BrokenGpu(NamedTuple):
 
 
 def describe_torch(channel: Channel) -> TorchBuild:
+    """Describe the installed PyTorch, and count the GPUs that it finds."""
     import torch
 
     with warnings.catch_warnings(action="ignore"):  # The survey says in its own words what is wrong.

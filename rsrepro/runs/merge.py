@@ -94,14 +94,7 @@ def export_results(
 ) -> Merged:
     """Write, or add to, a workspace of only the small records that tables and verdicts are made from.
 
-    Args:
-        source: The workspace to export.
-        folder: A new folder, or an earlier export.
-        on_progress: Called after each run.
-        with_detections: Chooses the runs whose detections are exported too.
-
-    Returns:
-        What became of each of the source's runs.
+    `folder` is a new folder or an earlier export. The other arguments and the result are as for `merge`.
     """
     source.require()
     target = Workspace.open(folder)

@@ -95,6 +95,7 @@ def choose_scenes(val: Sequence[Sample]) -> Scenes:
 
 
 def save_heatmaps(folder: RunFolder, protocol: ScoringProtocol, by_val_index: Mapping[int, NDArray]) -> None:
+    """Store a checkpoint's heat maps, each under its scene's `val_index`."""
     arrays: dict[str, Any] = {str(index): heat.astype(np.float16) for index, heat in by_val_index.items()}
     with replacing(_heatmaps_path(folder, protocol)) as file:
         np.savez_compressed(file, **arrays)
