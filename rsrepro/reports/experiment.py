@@ -16,9 +16,8 @@ from typing import NamedTuple
 from rsrepro.catalog.spec import ModelSpec
 from rsrepro.metrics.scores import Accuracy, ScoredSubset, Scores, ScoringProtocol
 from rsrepro.records import digest
-from rsrepro.runs.folder import RunState
+from rsrepro.runs.folder import Analysis, Cost, Environment, Result, RunState
 from rsrepro.runs.requests import RunStatus, list_requests
-from rsrepro.runs.results import Analysis, Cost, Environment, Result
 from rsrepro.splits.info import SplitInfo, list_splits
 from rsrepro.studies.load import PAPERS, load_study
 from rsrepro.studies.plan import other_models_table

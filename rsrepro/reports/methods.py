@@ -10,7 +10,7 @@ from rsrepro.reports import comparisons, formatting
 from rsrepro.reports.experiment import Experiment, file_stem
 from rsrepro.reports.render.table import Cell, Column, PrintedTable, Section
 from rsrepro.reports.tables import cells
-from rsrepro.runs.results import Environment
+from rsrepro.runs.folder import Environment
 from rsrepro.studies.recipe import LOADER_KEYS, Recipe
 from rsrepro.studies.study import Table
 from rsrepro.utils import counted

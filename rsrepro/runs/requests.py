@@ -6,10 +6,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from rsrepro.errors import UserError
-from rsrepro.records import Record
-from rsrepro.runs.checksummed_json import read_checksummed, write_checksummed
-from rsrepro.runs.folder import RunFolder, RunState
-from rsrepro.runs.results import Progress
+from rsrepro.records import Record, read_checksummed, write_checksummed
+from rsrepro.runs.folder import Progress, RunFolder, RunState
 from rsrepro.runs.trust import allow
 from rsrepro.studies.request import Request, RunSpec
 from rsrepro.workspace import Workspace

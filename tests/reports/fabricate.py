@@ -7,9 +7,8 @@ import numpy as np
 from rsrepro.files import write_atomically
 from rsrepro.metrics.scores import ERROR_KINDS, Accuracy, Scores
 from rsrepro.records import digest
-from rsrepro.runs.folder import RunFolder
+from rsrepro.runs.folder import Analysis, Cost, Environment, Epoch, Result, RunFolder
 from rsrepro.runs.requests import save_request
-from rsrepro.runs.results import Analysis, Cost, Environment, Epoch, Result
 from rsrepro.splits.info import INFO_FILE, Overlap, SplitInfo, content_folder
 from rsrepro.studies.load import load_study
 from rsrepro.studies.plan import plan

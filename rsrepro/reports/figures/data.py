@@ -19,7 +19,7 @@ from rsrepro.reports.figures import plots
 from rsrepro.reports.render.table import PrintedFigure
 from rsrepro.reports.statistics import MeanStd, mean_std
 from rsrepro.reports.tables.cells import speed, usual_setup
-from rsrepro.runs.results import Epoch
+from rsrepro.runs.folder import Epoch
 from rsrepro.splits.store import load_split
 from rsrepro.studies.study import Table
 from rsrepro.utils import counted

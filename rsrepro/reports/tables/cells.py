@@ -9,8 +9,7 @@ from rsrepro.reports import comparisons, formatting
 from rsrepro.reports.experiment import Experiment, RowRuns, file_stem
 from rsrepro.reports.render.table import Cell, Column, PrintedTable, Section
 from rsrepro.reports.statistics import Estimate, Interval, MeanStd, mean_std
-from rsrepro.runs.folder import RunState
-from rsrepro.runs.results import Cost
+from rsrepro.runs.folder import Cost, RunState
 from rsrepro.studies.study import Metric, Row, Table
 
 COST_METRICS: tuple[Metric, ...] = ("params", "gflops", "fps")

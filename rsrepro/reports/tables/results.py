@@ -23,8 +23,8 @@ _TRANSFERRED_NOTE = (
     "random, so a row with a smaller share had a worse start."
 )
 
-_Layout = tuple[list[Column], list[Section], list[str]]
-"""Columns, rows, and notes of the layout's own."""
+_Content = tuple[list[Column], list[Section], list[str]]
+"""The columns, rows and notes that a kind of table has."""
 
 
 def results_table(experiment: Experiment, table: Table) -> PrintedTable:
@@ -79,7 +79,7 @@ def training_command(
     return shlex.join([*words, *(word for option in options for word in option)])
 
 
-def _ablation(experiment: Experiment, table: Table) -> _Layout:
+def _ablation(experiment: Experiment, table: Table) -> _Content:
     """Use check marks as papers do, and name the rows too where the marks could hide a whole other network."""
     modules, baseline = experiment.study.modules, experiment.name(table.baseline)
     ticks_tell_all = len({frozenset(row.modules) for row in table.rows}) == len(table.rows)
@@ -99,14 +99,14 @@ def _ablation(experiment: Experiment, table: Table) -> _Layout:
     return _line_per_row(experiment, table, [cells.MODEL, *columns] if has_names else columns, lead)
 
 
-def _comparison(experiment: Experiment, table: Table) -> _Layout:
+def _comparison(experiment: Experiment, table: Table) -> _Content:
     heading = Column(table.row_heading, align="left")
     return _line_per_row(experiment, table, [heading], lambda row: [cells.label_cell(experiment, row)])
 
 
 def _line_per_row(
     experiment: Experiment, table: Table, headings: list[Column], lead: Callable[[Row], list[Cell]]
-) -> _Layout:
+) -> _Content:
     """Give each row a line, which begins with the cells of `lead(row)` under `headings`."""
     results = (result for runs in experiment.row_runs(table) for result in runs.results.values())
     is_pretrained = any(result.transferred_share is not None for result in results)
@@ -130,7 +130,7 @@ def _line_per_row(
     return [*columns, cells.SEEDS], sections, []
 
 
-def _across_datasets(experiment: Experiment, table: Table) -> _Layout:
+def _across_datasets(experiment: Experiment, table: Table) -> _Content:
     """Give each dataset a line, with the models side by side."""
     columns = [Column(table.row_heading, align="left")]
     for row in table.rows:
@@ -144,7 +144,7 @@ def _across_datasets(experiment: Experiment, table: Table) -> _Layout:
     return columns, [Section(tuple(lines))], _heading_notes(experiment, table)
 
 
-def _per_class(experiment: Experiment, table: Table) -> _Layout:
+def _per_class(experiment: Experiment, table: Table) -> _Content:
     """Give each class a line, with the models side by side under each metric."""
     labels = [cells.label_cell(experiment, row).text for row in table.rows]
     columns = [Column(table.row_heading, align="left")]
@@ -249,7 +249,7 @@ def _obstacle(experiment: Experiment, table: Table) -> str:
     return f"the name {replaced[0]} now belongs to another split" if replaced else ""
 
 
-_LAYOUTS: dict[str, Callable[[Experiment, Table], _Layout]] = {
+_LAYOUTS: dict[str, Callable[[Experiment, Table], _Content]] = {
     "ablation": _ablation,
     "comparison": _comparison,
     "across_datasets": _across_datasets,
