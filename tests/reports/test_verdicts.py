@@ -204,7 +204,8 @@ def test_a_published_loss_is_judged_as_a_loss_and_a_zero_not_at_all(workspace, t
 
 
 def test_a_study_sets_what_is_worthwhile(workspace, tmp_path):
-    train(workspace, 0.012 + NOISE, "yolov8n+fapd", own_study(tmp_path, "modules: [fapd]\nworthwhile: 2"))
+    train(workspace, 0.006 + NOISE, "yolov8n+fapd", own_study(tmp_path, "modules: [fapd]\nworthwhile: 1"))
+    assert "within ±1 point." in verdicts(workspace).text
     assert verdicts(workspace).line("YOLOv8n + FAPD")[HELP] == "no worthwhile effect"
     assert AGREE not in verdicts(workspace).rows[0]
 

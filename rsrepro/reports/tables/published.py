@@ -186,7 +186,8 @@ def _verdict_notes(experiment: Experiment, gains: Sequence[Comparison]) -> list[
     if answers := {each.answer for each in gains} - {None}:
         note = "Whether a row helps is read from its interval on new images, with no correction for the number of rows."
         if Answer.NO_WORTHWHILE_EFFECT in answers:
-            note += f" No worthwhile effect: it lies within ±{study.worthwhile:g} points."
+            unit = "point" if study.worthwhile == 1 else "points"
+            note += f" No worthwhile effect: it lies within ±{study.worthwhile:g} {unit}."
         if Answer.UNDECIDED in answers:
             note += " What an undecided row needs is estimated from its mean and spread so far."
         notes.append(note)
