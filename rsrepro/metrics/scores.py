@@ -14,6 +14,8 @@ ERROR_KINDS: tuple[ErrorKind, ...] = get_args(ErrorKind)
 
 
 class Accuracy(Record):
+    """The four main scores, for one class or as the mean over all classes."""
+
     precision: float
     recall: float
     map50: float
@@ -21,6 +23,8 @@ class Accuracy(Record):
 
 
 class Scores(Accuracy):
+    """Every score of one set of detections under one protocol."""
+
     confidence: float  # Where precision and recall were read.
     per_class: tuple[Accuracy | None, ...]
     ap_small: float | None  # COCO's AP50:95 for areas under 32², up to 96², and above, in original pixels.

@@ -119,6 +119,7 @@ def split_info(workspace: Workspace, split_id: str) -> SplitInfo:
 
 
 def read_info(file: Path) -> SplitInfo:
+    """Read a split's summary from its file, or raise a UserError if that is damaged."""
     try:
         return SplitInfo.model_validate_json(file.read_bytes())
     except ValidationError as error:

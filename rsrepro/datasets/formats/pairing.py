@@ -130,7 +130,10 @@ def parse_files(parse: Parser, annotations: Sequence[Annotation], context: ReadC
 
 
 def closeness(labels: Path, images: Path, known: KnownDataset | None) -> tuple[int, ...]:
-    """Rate how well a place that holds labels fits a folder of images. Larger is better."""
+    """Rate how well a place that holds labels fits a folder of images. Larger is better.
+
+    The rating's first item, which counts most, is how many folders the two paths share from the top.
+    """
     shared = 0
     while labels.parts[shared : shared + 1] == images.parts[shared : shared + 1] != ():
         shared += 1
@@ -162,7 +165,7 @@ class ImageFinder:
         stated_size = parse_size(*size)
         images = self.find(file, name)
         if not images:
-            reason = UNREAD_IMAGE if stem_of(_split(name)[1]) in self._unread else NO_IMAGE
+            reason = UNREAD_IMAGE if stem_of(_folder_and_name(name)[1]) in self._unread else NO_IMAGE
             self._context.log.note(reason, file, quoted(name))
         if len(images) > 1:
             images = [image for image in images if _size_of(image) == stated_size] or images
@@ -171,7 +174,7 @@ class ImageFinder:
 
     def find(self, file: Path, name: str) -> list[Path]:
         """Return the images that best fit a name which `file` states."""
-        stated_folder, stated_name = _split(name)
+        stated_folder, stated_name = _folder_and_name(name)
         scores = {
             folder / found: (self._fit(file, stated_folder, folder), found == stated_name)
             for folder, found in self._by_stem.get(stem_of(stated_name), [])
@@ -246,7 +249,7 @@ def _all_but(folders: Folders, paired: set[Path]) -> list[Path]:
     return [file for folder, names in folders.items() for name in names if (file := folder / name) not in paired]
 
 
-def _split(name: str) -> tuple[str, str]:
+def _folder_and_name(name: str) -> tuple[str, str]:
     folder, _, name = name.replace("\\", "/").rpartition("/")
     return folder, name
 

@@ -49,6 +49,7 @@ def is_class_list(name: str) -> bool:
 
 
 def find_class_lists(tree: Tree) -> list[Path]:
+    """Return the files that list classes, or raise a UserError if there is none."""
     found = [file for file in tree.files([".txt", ".names", ".labels"]) if is_class_list(file.name)]
     if not found:
         raise UserError(
