@@ -59,11 +59,12 @@ def train_cohort(
 
     with ExitStack() as exits:
         cohort = _Cohort(device, on_step)
+        first_epoch = cache(lambda number: batches[BatchIndex(0, number)])
         for spec, stream in zip(specs, cycle([CudaStream(device) for _ in range(resources.lanes)])):
             with cohort.isolating_errors(spec), stream.queue():
                 run = TrainingRun(workspace, spec, split, resources, stream)
-                # Every run is checked before any holds a graph, whose memory would add to that of the check.
-                _choose_path(run, batches)
+                # Every run is checked and warmed up before any holds a graph, whose memory would add to theirs.
+                _choose_path(run, first_epoch)
                 if resources.tensorboard:
                     run.tensorboard = exits.enter_context(closing(TensorBoardWriter(workspace, spec)))
                 cohort.add(run)
@@ -147,16 +148,18 @@ class _Cohort:
                 run.checkpoint()
 
 
-def _choose_path(run: TrainingRun, batches: Batches) -> None:
+def _choose_path(run: TrainingRun, first_epoch: Callable[[int], Batch]) -> None:
     """Put a run on the fast path if that is safe. On a CPU, only say what would keep a user's code off it."""
     trainer, stream, name = run.trainer, run.stream, run.spec.model.name
-    if stream.device.type == "cuda":
-        images, targets = batches[BatchIndex(0, 0)].on(stream.device)
+    if stream.device.type != "cpu":
+        images, targets = first_epoch(0).on(stream.device)
         trainer.take_path(choose_path(trainer.detector, images, targets, run.spec.recipe.amp, stream))
+        trainer.warm_up(images, targets)
+        trainer.warm_up(*first_epoch(run.schedule.steps_per_epoch - 1).on(stream.device))  # This one may be short.
         if trainer.path.reason:
             _warn_once(f"{name} trains on {trainer.path.describe()}.")
     elif run.spec.model.user_code() and not trainer.detector.oriented:
-        reason = training_obstacle(trainer.detector, *batches[BatchIndex(0, 0)].on(stream.device))
+        reason = training_obstacle(trainer.detector, *first_epoch(0).on(stream.device))
         if reason:
             _warn_once(f"{name} trains on the plain path, also on a GPU: {reason}.")
 

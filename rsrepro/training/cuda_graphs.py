@@ -109,18 +109,26 @@ class Graphs(Generic[Output]):
         Returns:
             The output of `work`, which is valid only until the stream's next replay.
         """
-        count = max(1 << (len(targets.class_ids) - 1).bit_length(), MIN_PADDED_OBJECTS)
-        padded, key = targets.padded(count), (images.shape, count)
-        if images.shape not in self._images:
-            warmup(images, padded)
-            torch.cuda.empty_cache()  # A graph cannot use the memory that the warm-up left in the cache.
-            self._images[images.shape] = self._stream.input_buffer(images)
+        self.warm_up(warmup, images, targets)
+        padded = _padded(targets)
+        key = images.shape, len(padded.class_ids)
         if key not in self._graphs:
             self._graphs[key] = padded, self._stream.capture_graph(partial(work, self._images[images.shape], padded))
         held_targets, replay = self._graphs[key]
         for held, new in zip((self._images[images.shape], *held_targets), (images, *padded), strict=True):
             held.copy_(new)
         return replay()
+
+    def warm_up(self, warmup: Work[object], images: Tensor, targets: Targets) -> None:
+        """Run `warmup` on a batch, unless one with images of this shape was seen."""
+        if images.shape not in self._images:
+            warmup(images, _padded(targets))
+            torch.cuda.empty_cache()  # A graph cannot use the memory that the warm-up left in the cache.
+            self._images[images.shape] = self._stream.input_buffer(images)
+
+
+def _padded(targets: Targets) -> Targets:
+    return targets.padded(max(1 << (len(targets.class_ids) - 1).bit_length(), MIN_PADDED_OBJECTS))
 
 
 class PointwiseByOneDnn(TorchFunctionMode):
@@ -146,6 +154,9 @@ class PlainStep:
 
     def __call__(self, images: Tensor, targets: Targets) -> Tensor:
         return self._accumulate(images, targets)
+
+    def warm_up(self, images: Tensor, targets: Targets) -> None:
+        """Prepare for batches of this shape, and change nothing. An eager step needs no preparation."""
 
     def _accumulate(self, images: Tensor, targets: Targets) -> Tensor:
         terms, gradients = self._differentiate(images, targets)
@@ -174,9 +185,12 @@ class GraphedStep(PlainStep):
         self._graphs = Graphs[Tensor](stream)
 
     def __call__(self, images: Tensor, targets: Targets) -> Tensor:
-        return self._graphs.run(self._accumulate, self._warmup, images, targets)
+        return self._graphs.run(self._accumulate, self._discarded_step, images, targets)
 
-    def _warmup(self, images: Tensor, targets: Targets) -> None:
+    def warm_up(self, images: Tensor, targets: Targets) -> None:
+        self._graphs.warm_up(self._discarded_step, images, targets)
+
+    def _discarded_step(self, images: Tensor, targets: Targets) -> None:
         buffers = list(self._detector.buffers())
         before = [buffer.clone() for buffer in buffers]
         self._differentiate(images, targets)

@@ -68,6 +68,10 @@ class Trainer:
         if path.graphs:
             self._step_function = GraphedStep(self.detector, self._scaler, self._stream)
 
+    def warm_up(self, images: Tensor, targets: Targets) -> None:
+        """Let the libraries prepare for batches of this shape now, rather than at the first such step."""
+        self._step_function.warm_up(images, targets)
+
     def step(self, images: Tensor, targets: Targets) -> None:
         """Add one batch's gradients, and update the weights and the EMA if the schedule says so.
 

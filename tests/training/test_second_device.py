@@ -9,9 +9,10 @@ from rsrepro.launch.measure import heatmap
 from rsrepro.models.build import build_detector
 from rsrepro.models.detector import place
 from rsrepro.models.inference import deployed, detect_images
+from rsrepro.training import cohort
 from rsrepro.training.batches import BatchIndex
 from rsrepro.training.cuda_graphs import CudaStream
-from rsrepro.training.fast_path import choose_path
+from rsrepro.training.fast_path import TrainingPath, choose_path
 from tests.training.helpers import CPU, TinyTraining, batches_of, tiny_model, tiny_recipe
 from tests.training.second_device import DEVICE, second_device
 from tests.training.test_own_parts import HEADS
@@ -41,6 +42,28 @@ def test_each_kind_of_head_trains(scenes, oriented_scenes, tmp_path, head):
 def test_users_state_follows_the_network_through_a_checkpoint(scenes, tmp_path):
     kinds = ["NumPy's draw", "a queue", "on the class", "a lazy buffer", "a plain tensor", "a loss with a buffer"]
     assert_trains_as_on_a_cpu(scenes, tmp_path, [model_of(kind, tmp_path) for kind in kinds])
+
+
+def test_no_step_is_warmed_up_once_a_graph_holds_memory(scenes, tmp_path, monkeypatch):
+    """A warm-up needs a step's memory outside the graphs' pool, and an 8 GB card has no room for both."""
+    graphs, warm_ups = [], []
+
+    def capture(stream, work):
+        graphs.append(stream)
+        return work
+
+    def after_warm_up():
+        warm_ups.append(len(graphs))
+
+    monkeypatch.setattr(cohort, "choose_path", lambda *_: TrainingPath(graphs=True))
+    monkeypatch.setattr(CudaStream, "capture_graph", capture)
+    monkeypatch.setattr(torch.cuda, "empty_cache", after_warm_up)
+    training = TinyTraining(scenes, tmp_path)
+    specs = [training.spec(tiny_model(tmp_path), epochs=1, lr0=rate) for rate in (0.01, 0.02)]
+    with second_device():
+        assert training.train(*specs, device=DEVICE.type) == ["final", "final"]
+    assert len(graphs) == 4  # Each run has full batches and a short one.
+    assert warm_ups == [0, 0, 0, 0]
 
 
 def test_a_tensor_left_on_the_cpu_fails(scenes, tmp_path):
