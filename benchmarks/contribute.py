@@ -109,9 +109,8 @@ def _work_down(
 
     with Monitor(workspace) as monitor:
         with launching(deadline - reserve_seconds) as launcher:
-            for item, planned in zip(ITEMS, requests, strict=True):
-                monitor.request = request = planned if launcher.amp else planned.without_amp()
-                console.print(f"{item.title}: {tally(statuses(workspace, request.run_specs()))}", style="bold")
+            for item, request in zip(ITEMS, requests, strict=True):
+                console.rule(item.title)
                 summary = launcher.run(request)
                 if summary.was_stopped or not all(run.state in FINAL_STATES for run in summary.runs):
                     break
@@ -121,7 +120,7 @@ def _work_down(
         if summary.was_stopped and not summary.signal:
             # Weights are not published, so nobody else could measure the runs that did finish.
             with launching(deadline) as launcher, suppress(Stopped):
-                launcher.measure(request)
+                launcher.measure(monitor.request)
     console.print(f"Stopped in {item.title}: {tally(summary.runs)}. Run the same command to continue.")
     return 128 + summary.signal if summary.signal else int(any(run.state == "failed" for run in summary.runs))
 

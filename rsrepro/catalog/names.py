@@ -112,11 +112,6 @@ def split_name(name: str, folder: Path) -> list[str]:
     return [word.strip() for word in name.split("+")]
 
 
-def describe(spec: ModelSpec) -> ModelSpec:
-    """Return the model itself, which now has all that this once looked up. It goes once nothing calls it."""
-    return spec
-
-
 def _canonical_name(parts: Sequence[Entry]) -> str:
     return full_model_label(parts).lower() or "+".join(part.name for part in parts)
 

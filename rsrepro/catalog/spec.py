@@ -22,7 +22,7 @@ from rsrepro.catalog.built_in import (
     full_model_label,
 )
 from rsrepro.catalog.revisions import revisions
-from rsrepro.catalog.user_code import UserCode, find_class, outline, read_code
+from rsrepro.catalog.user_code import UserCode, find_class, outline
 from rsrepro.catalog.yaml_config import is_shipped, read_config, scale_is_assumed, stock_layers
 from rsrepro.errors import UserError
 from rsrepro.records import Record
@@ -250,14 +250,6 @@ class ModelSpec(Record):
         if self.weights:
             details.append(["weights", self.weights.sha256])
         return [name, *details] if details else name
-
-
-def read_user_block(
-    name: str, slot: Edit, path: Path, attribute: str, *, label: str = "", folder: Path | None = None, **place: Any
-) -> UserBlock:
-    """Read, but do not run, a class or function of a Python file. `place` holds other fields of `PlacedModule`."""
-    code = read_code(path, attribute, folder)
-    return UserBlock(name=name.lower(), label=label or name, slot=slot, **dict(code), **place)
 
 
 def name_of_file(reference: str) -> str:

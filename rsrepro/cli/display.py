@@ -126,7 +126,7 @@ class Monitor(Observer):
                     console.print(f"{bar.title}, {bar.detail}. Latest {bar.scores}")
 
 
-def here(workspace: Workspace, request: Request, options: LaunchOptions) -> None:
+def train_here(workspace: Workspace, request: Request, options: LaunchOptions) -> None:
     """Train on this machine. Return only if every run is final."""
     with Monitor(workspace) as monitor:
         summary = api.train(request, options=options, observer=monitor, workspace=workspace.root)

@@ -107,7 +107,7 @@ def _train(
     elif dry_run:
         display.dry_run(opened, request, options)
     else:
-        display.here(opened, request, options)
+        display.train_here(opened, request, options)
         display.suggest("See the tables with", "report", opened)
 
 
@@ -179,7 +179,7 @@ def demo(devices: DevicesOption = None, workspace: WorkspaceOption = DEFAULT_WOR
     request = api.plan_demo(workspace=workspace)
     (split,) = request.splits.values()
     console.print(f"Drew {split.train_images} scenes for training and {split.val_images} for validation.\n")
-    display.here(Workspace.open(workspace), request, LaunchOptions(devices=devices or (), workers=0))
+    display.train_here(Workspace.open(workspace), request, LaunchOptions(devices=devices or (), workers=0))
     with progress_bar() as on_progress:
         report = api.report(request.paper, workspace=workspace, on_progress=on_progress)
     console.print()

@@ -15,7 +15,7 @@ from rsrepro.metrics.scores import ScoringProtocol
 from rsrepro.models.build import build_detector
 from rsrepro.models.detector import Detector
 from rsrepro.models.weights import renamed
-from rsrepro.runs.checksummed_json import arrays_checksum, arrays_sha256
+from rsrepro.records import arrays_checksum, arrays_sha256
 from rsrepro.runs.folder import RunFolder
 from rsrepro.splits.info import split_info
 from rsrepro.studies.request import RunSpec

@@ -23,8 +23,7 @@ from rsrepro.models.inference import LetterboxParams
 from rsrepro.models.weights import load_pretrained, renamed
 from rsrepro.records import Record
 from rsrepro.runs.analysis import store_scores
-from rsrepro.runs.folder import RunFolder
-from rsrepro.runs.results import Environment, Epoch, Result
+from rsrepro.runs.folder import Environment, Epoch, Result, RunFolder
 from rsrepro.splits.split import Split
 from rsrepro.studies.request import RunSpec
 from rsrepro.training.batches import BatchIndex
@@ -229,7 +228,7 @@ class TensorBoardWriter:
         from tensorboardX import SummaryWriter
 
         name = re.sub(r"[^\w+=.-]", "_", spec.model.name, flags=re.ASCII)[:100]
-        folder = workspace.root / "tensorboard" / f"{name}_seed{spec.seed}_{spec.id[:8]}"
+        folder = workspace.tensorboard / f"{name}_seed{spec.seed}_{spec.id[:8]}"
         # A resumed run writes its whole history again, in the place of what a lost attempt wrote.
         self._writer, self._written = SummaryWriter(str(folder), purge_step=0), 0
 

@@ -1,9 +1,10 @@
 import pytest
 
 from rsrepro.catalog.names import resolve_model
-from rsrepro.catalog.spec import ModelSpec, read_user_block, read_user_yaml
+from rsrepro.catalog.spec import ModelSpec, read_user_yaml
 from rsrepro.errors import UserError
 from rsrepro.records import digest
+from tests.models.networks import read_user_block
 
 SOURCE = '''"""Two blocks, größer than most."""
 from torch import nn

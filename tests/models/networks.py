@@ -1,6 +1,8 @@
 import torch
 
 from rsrepro.catalog.names import resolve_model
+from rsrepro.catalog.spec import UserBlock
+from rsrepro.catalog.user_code import read_code
 from rsrepro.models.build import build_detector
 from rsrepro.models.detector import Targets
 from rsrepro.studies.recipe import Recipe
@@ -12,6 +14,12 @@ TARGETS = Targets(
     torch.tensor([[4.0, 6, 60, 58], [70, 20, 77, 27], [10, 2, 92, 62], [30, 30, 55, 52]]),
 )
 NO_TARGETS = Targets(*(column[:0] for column in TARGETS))
+
+
+def read_user_block(name, slot, path, attribute, *, label="", folder=None, **place):
+    """A user's block, as a study file would record it. `place` holds other fields of `PlacedModule`."""
+    code = read_code(path, attribute, folder)
+    return UserBlock(name=name.lower(), label=label or name, slot=slot, **dict(code), **place)
 
 
 def build(name, custom=(), classes=3, seed=0, **recipe):

@@ -9,12 +9,11 @@ import torch
 
 from rsrepro.catalog import user_code
 from rsrepro.catalog.names import resolve_model
-from rsrepro.catalog.spec import read_user_block
 from rsrepro.errors import UserError
 from rsrepro.models._ultralytics import cfg, loss, modules
 from rsrepro.models.isolation import PatchGuard, checked
 from rsrepro.records import digest
-from tests.models.networks import build, images
+from tests.models.networks import build, images, read_user_block
 
 BLOCK = """import torch
 from torch import nn

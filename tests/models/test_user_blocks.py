@@ -3,10 +3,9 @@ import textwrap
 import pytest
 import torch
 
-from rsrepro.catalog.spec import read_user_block
 from rsrepro.errors import UserError
 from rsrepro.models.detector import place
-from tests.models.networks import SIZE_HW, TARGETS, build, images
+from tests.models.networks import SIZE_HW, TARGETS, build, images, read_user_block
 
 BLOCKS = {
     "downsample": """

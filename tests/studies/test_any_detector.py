@@ -164,7 +164,7 @@ def test_a_sweep_has_a_row_for_each_value_and_trains_none_twice():
 @pytest.mark.parametrize("words", [["--seed", 7, 0], ["--seed=7", "--seed", 0], ["--seed", "0,7,7"]])
 def test_seeds_can_be_named(monkeypatch, words):
     asked = []
-    monkeypatch.setattr("rsrepro.cli.display.here", lambda _, request, options: asked.append(request.seeds))
+    monkeypatch.setattr("rsrepro.cli.display.train_here", lambda _, request, options: asked.append(request.seeds))
     assert rsrepro("compare", *words, "yolo11n", "p2", "--dataset=scenes").code == 0
     assert asked == [(0, 7)]
 

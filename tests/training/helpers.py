@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from rsrepro.catalog.names import resolve_model
-from rsrepro.catalog.spec import read_user_block, read_user_yaml
+from rsrepro.catalog.spec import read_user_yaml
 from rsrepro.metrics.detections import Detections
 from rsrepro.runs.folder import RunFolder
 from rsrepro.studies.recipe import Recipe
@@ -18,6 +18,7 @@ from rsrepro.training.cohort import train_cohort
 from rsrepro.training.job import Resources
 from rsrepro.training.validation import detect_samples
 from rsrepro.workspace import Workspace
+from tests.models.networks import read_user_block
 
 CPU = torch.device("cpu")
 TODAY = {"small_box_floor": True, "min_warmup_steps": 0, "carry_gradients": True, "warmup_epochs": 1.5}

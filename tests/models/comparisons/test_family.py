@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rsrepro.catalog.built_in import COMPARISON_MODELS
-from rsrepro.catalog.names import describe, resolve_model
+from rsrepro.catalog.names import resolve_model
 from rsrepro.models.build import build_detector
 from rsrepro.models.detector import DenseDetector, Targets
 from rsrepro.models.fuse import fused
@@ -122,7 +122,7 @@ def test_folding_norms_keeps_the_predictions(detector):
 
 
 def test_only_approximations_and_models_far_from_their_printed_size_get_no_verdict():
-    models = {entry.name: describe(resolve_model(entry.name)) for entry in COMPARISON_MODELS}
+    models = {entry.name: resolve_model(entry.name) for entry in COMPARISON_MODELS}
     approximations = {"aapw-yolo", "yolo-tla", "ms-yolov7", "yolo-drs", "faster-rcnn-r18"}
     assert {name for name, model in models.items() if model.fidelity == "approximation"} == approximations
     assert {name for name, model in models.items() if model.no_verdict} == approximations | {"lgag", "ffca-yolo"}
