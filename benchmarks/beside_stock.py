@@ -1,69 +1,66 @@
-"""Train a study's rows to the end with rsrepro and with stock Ultralytics, and print their scores and CPU seconds.
+"""Train a study's rows to the end with rsrepro and with stock Ultralytics, and print their mAP50, mAP50-95 and time.
 
-Each side runs in this process on one thread. Both follow today's Ultralytics in the rules that changed after 8.2.0.
+Each side uses the CPU as it does by default. Both follow today's Ultralytics in the rules that changed after 8.2.0.
 The stock side takes a user's blocks, but keeps its own loss. Both sides' last weights get its present AP.
 """
 
 import argparse
+import os
 import tempfile
-import time
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from benchmarks.peer import StockObbTrainer, StockTrainer
 from benchmarks.stages import TODAY as PRESENT_RULE
 from rsrepro import api
-from rsrepro.launch.worker import keep_freed_memory
 from rsrepro.metrics.detections import Detections, Labels
 from rsrepro.metrics.scoring import accuracy
 from rsrepro.runs.folder import RunFolder
 from rsrepro.splits.export import export_yolo
 from rsrepro.splits.split import Split, take_fraction
 from rsrepro.splits.store import load_split
-from rsrepro.studies.request import RunSpec
-from rsrepro.training.cohort import train_cohort
-from rsrepro.training.job import Resources
+from rsrepro.studies.request import Request, RunSpec
 from rsrepro.workspace import Workspace
 
 TODAY = {"small_box_floor": True, "min_warmup_steps": 0, "carry_gradients": True, "amp": False}
 
 
-def ours(workspace: Workspace, split: Split, specs: Sequence[RunSpec]) -> None:
-    keep_freed_memory()
-    folders = [RunFolder.of(workspace, spec.id) for spec in specs]
+@contextmanager
+def timed(label: str) -> Iterator[None]:
+    """Print the block's time by the clock, and the CPU time of this process and of those that it has waited for."""
+    before = os.times()
+    yield
+    *cpu_seconds, seconds = (later - earlier for earlier, later in zip(before, os.times(), strict=True))
+    print(f"{label}: {seconds:.0f} s by the clock, {sum(cpu_seconds):.0f} CPU seconds", flush=True)
+
+
+def ours(workspace: Workspace, split: Split, request: Request) -> None:
+    folders = [RunFolder.of(workspace, spec.id) for spec in request.run_specs()]
     if any(folder.path.exists() for folder in folders):
-        raise SystemExit("These runs were begun before, so their time cannot be measured. Use another seed.")
-    for folder, spec in zip(folders, specs, strict=True):
-        folder.begin(spec)
-    started = time.process_time()
-    outcomes = train_cohort(workspace, specs, Resources(), lambda: False, lambda *_: None)
-    print(f"rsrepro: {time.process_time() - started:.0f} CPU seconds for all {len(specs)}")
-    for folder, spec in zip(folders, specs, strict=True):
+        raise SystemExit("These runs were begun before, so their time cannot be measured. Use other seeds.")
+    with timed("rsrepro"):
+        api.train(request, devices=["cpu"], workspace=workspace.root)
+    for folder, spec in zip(folders, request.run_specs(), strict=True):
         if (result := folder.result()) is None:
-            raise SystemExit(outcomes[spec.id].error)
+            raise SystemExit(f"{spec.model.name} did not finish. See rsrepro status.")
         today = accuracy(Detections.load(folder.detections("strict")), Labels.of(split.val), PRESENT_RULE)
         for protocol, scores in [*result.scores.items(), ("last, as Ultralytics scores", today)]:
-            print(
-                f"  {spec.model.name} ({spec.id}), {protocol}: {scores.map50:.4f} mAP50, {scores.map50_95:.4f} mAP50-95"
-            )
+            print(f"  {spec.model.name}, seed {spec.seed}, {protocol}: {scores.map50:.4f} and {scores.map50_95:.4f}")
 
 
-def stock(workspace: Workspace, spec: RunSpec, data_yaml: Path) -> None:
+def stock(spec: RunSpec, data_yaml: Path) -> None:
     plain = not spec.model.custom and "+" not in spec.model.name
     model = f"{spec.model.name}{'-obb' * spec.model.oriented}.yaml" if plain else spec.model
     kind, scores = StockObbTrainer if spec.model.oriented else StockTrainer, []
     with tempfile.TemporaryDirectory() as folder:
-        started = time.process_time()
         trainer = kind(model, spec.recipe, data_yaml, Path(folder), device="cpu", seed=spec.seed)
-        trainer.add_callback("on_train_start", lambda _: torch.set_num_threads(1))
         trainer.add_callback("on_fit_epoch_end", lambda t: scores.append(t.validator.metrics.mean_results()[2:]))
         trainer.train()
-    print(f"stock {spec.model.name}: {time.process_time() - started:.0f} CPU seconds")
-    print("  mAP50 and mAP50-95 by epoch:", np.round(scores, 4).tolist(), flush=True)
+    print(f"  {spec.model.name}, seed {spec.seed}, by epoch:", np.round(scores, 4).tolist(), flush=True)
 
 
 def main() -> None:
@@ -74,23 +71,25 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=20)
     parser.add_argument("--imgsz", type=int, default=320)
     parser.add_argument("--fraction", type=float, default=1.0)
-    parser.add_argument("--seed", type=int, default=96)
+    parser.add_argument("--seed", type=int, nargs="+", default=[96])
     parser.add_argument("--side", nargs="+", choices=(sides := ["ours", "stock"]), default=sides)
     arguments = parser.parse_args()
     workspace = Workspace.open(arguments.workspace)
     settings = TODAY | {"epochs": arguments.epochs, "imgsz": arguments.imgsz, "fraction": arguments.fraction}
     settings["close_mosaic"] = min(arguments.epochs // 2, 10)
-    choices = {"seeds": [arguments.seed], "models": arguments.model, "settings": settings}
-    specs = api.plan(arguments.study, workspace=workspace.root, **choices).run_specs()
+    choices = {"seeds": arguments.seed, "models": arguments.model, "settings": settings}
+    request = api.plan(arguments.study, workspace=workspace.root, **choices)
+    specs = request.run_specs()
     whole = load_split(workspace, specs[0].split_id)
     split = take_fraction(whole, arguments.fraction)
     if "stock" in arguments.side:
         with tempfile.TemporaryDirectory() as folder:
             data_yaml = export_yolo(workspace, replace(split, info=whole.info), Path(folder) / "data")
-            for spec in specs:
-                stock(workspace, spec, data_yaml)
+            with timed("Stock Ultralytics"):
+                for spec in specs:
+                    stock(spec, data_yaml)
     if "ours" in arguments.side:
-        ours(workspace, split, specs)
+        ours(workspace, split, request)
 
 
 if __name__ == "__main__":
