@@ -43,7 +43,7 @@ def ours(workspace: Workspace, split: Split, request: Request) -> None:
     if any(folder.path.exists() for folder in folders):
         raise SystemExit("These runs were begun before, so their time cannot be measured. Use other seeds.")
     with timed("rsrepro"):
-        api.train(request, devices=["cpu"], workspace=workspace.root)
+        api.train(request, options=api.LaunchOptions(devices=["cpu"]), workspace=workspace.root)
     for folder, spec in zip(folders, request.run_specs(), strict=True):
         if (result := folder.result()) is None:
             raise SystemExit(f"{spec.model.name} did not finish. See rsrepro status.")
