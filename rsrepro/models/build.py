@@ -24,22 +24,11 @@ from rsrepro.models._ultralytics import inherits, modules
 from rsrepro.models.detector import Detector
 from rsrepro.models.detr import DetrDetector
 from rsrepro.models.edits import Editor, LayerInfo
-from rsrepro.models.graph import (
-    IMAGES,
-    Layer,
-    LayerGraph,
-    MapShape,
-    Parser,
-    Shape,
-    YamlRow,
-    check_module,
-    gather,
-    maps_in,
-    read_layers,
-    trace,
-)
+from rsrepro.models.graph import IMAGES, Layer, LayerGraph, MapShape, Shape, YamlRow, gather, maps_in, read_layers
 from rsrepro.models.isolation import PatchGuard, forked_generators, load_user_code, wrap_user_errors
+from rsrepro.models.parser import Parser
 from rsrepro.models.size import match_widths, measure_size
+from rsrepro.models.tracing import check_module, trace
 from rsrepro.models.yolo import STOCK_HEADS, yolo_detector
 from rsrepro.records import digest
 from rsrepro.studies.recipe import Recipe

@@ -24,7 +24,8 @@ from torch import nn
 from rsrepro.catalog.built_in import END_OF_BACKBONE, Entry, Site
 from rsrepro.errors import UserError
 from rsrepro.models._ultralytics import inherits, modules
-from rsrepro.models.graph import IMAGES, Layer, MapShape, Parser, Shape, YamlRow, gather, keys_of, maps_in
+from rsrepro.models.graph import IMAGES, Layer, MapShape, Shape, YamlRow, gather, keys_of, maps_in
+from rsrepro.models.parser import Parser
 
 NECK_STRIDES = (8, 16, 32)
 _NECK_HALVES = ("top_down", "bottom_up")
