@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from rsrepro.models.graph import MapShape, Shape, YamlRow
 
 # The parser chooses a layer's arguments by its name, so a user's class is parsed under one of these names.
 _C1_C2_AND_REPEATS, _C1_AND_C2, _ONLY_C1, _NO_CHANNELS = "C2f", "GhostConv", "AIFI", "Unlisted"
+_CHANNELS_NAME = re.compile(r"^(c\d?|n?c_?in|in_?c|inp\w*|nc|width)$|ch|dim|plane|feat|filter", re.IGNORECASE)
 _WITHOUT_RULE = {"Conv2", "RepConv", "RepVGGDW"}  # The parser knows these names, but gives them no channels.
 
 
@@ -127,11 +129,24 @@ def _argument_rule(user_class: Any, row: YamlRow) -> str:
     default = positional[0].default
     has_room = len(row.arguments) < len(positional) or any(each.kind == each.VAR_POSITIONAL for each in parameters)
     if not isinstance(default, float) and (has_room or default is inspect.Parameter.empty):
+        if _is_an_option(positional[0]):
+            raise UserError(
+                f"its {names[0]} would be given the input's channels. Write all of its arguments in the row, "
+                "or put a parameter for the channels first"
+            )
         return _ONLY_C1
     # Many forks write the width in every row, and drop it in their parser.
     if row.arguments and type(first := row.arguments[0]) is int and first >= 16 and first % 8 == 0:
         raise UserError(f"its {names[0]} would be {first}, which looks like a width. Remove that from the row")
     return _NO_CHANNELS
+
+
+def _is_an_option(parameter: inspect.Parameter) -> bool:
+    """Tell by its default and its name that a parameter is no number of channels, as `no_spatial=False` is not."""
+    default = parameter.default
+    if type(default) is int:
+        return default < 16 and not _CHANNELS_NAME.search(parameter.name)
+    return isinstance(default, bool | str)
 
 
 def _stock_parent(user_class: Any) -> str | None:

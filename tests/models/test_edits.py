@@ -120,6 +120,16 @@ class Window(NoChannels):
         super().__init__(kernel_size)
 
 
+class Switch(NoChannels):
+    def __init__(self, no_spatial=False):
+        super().__init__(no_spatial)
+
+
+class Stem(NoChannels):
+    def __init__(self, in_chans=3):
+        super().__init__(in_chans)
+
+
 def make_loss(alpha, gamma):
     return lambda logits, targets: alpha * (logits.sigmoid() - targets).abs() ** gamma
 """
@@ -329,6 +339,10 @@ def test_a_class_without_a_parameter_for_channels_gets_only_the_rows_arguments(f
     assert fork(("2, C2PSA, [1024]", f"1, {row}")).body.layers["10"].told == told
 
 
+def test_a_parameter_for_channels_may_have_a_small_default(fork):
+    assert fork(("2, C2PSA, [1024]", "1, Stem, []")).body.layers["10"].told == 256
+
+
 def test_a_top_level_variable_stands_for_its_value_as_an_argument_or_a_class(fork):
     ours = fork(
         ("nc: 80", "nc: 80\nhead_channel: 256\nnode_mode: Child"),
@@ -423,6 +437,8 @@ def test_the_control_leaves_alone_an_argument_that_is_no_width(fork):
         ("1, Broken, []", r"failed at layer 10 \(Broken\): .*\(blocks.py, line 65\)"),
         ("1, Squeeze, [1024]", r"layer 10 .*weight has the shape \(0, 256\)"),
         ("1, NoChannels, [1024]", "layer 10 .*e_lambda would be 1024, which looks like a width"),
+        ("1, Window, []", "layer 10 .*kernel_size would be given the input's channels"),
+        ("1, Switch, []", "layer 10 .*no_spatial would be given the input's channels"),
         ("1, Window, [1024]", "layer 10 .*kernel_size would be 1024"),
     ],
 )
