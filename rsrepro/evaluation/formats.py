@@ -1,12 +1,13 @@
 """Read and write detections in COCO's and DOTA's formats, without ever replacing a user's file."""
 
+import gc
 import hashlib
 import json
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any
@@ -74,6 +75,19 @@ class Outputs:
         return self.workspace.cache / "written" / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:32]
 
 
+@contextmanager
+def _garbage_collection_paused() -> Iterator[None]:
+    """Pause the collector, which would otherwise take half the time of reading a million detections."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_garbage_collection_paused()
 def read_coco_results(path: Path, split: Split, subset: ScoredSubset) -> Detections:
     """Read detections in COCO's results format, whose ids are those that `rsrepro export --coco` gives."""
     samples, ids, classes = split.subsets[subset], split.coco_ids(subset), len(split.info.classes)

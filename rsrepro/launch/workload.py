@@ -173,7 +173,7 @@ def gpu_jobs(
     Returns:
         Each job's resources. Every GPU's first job comes before any GPU's second.
     """
-    # Each lane holds a step's memory, and a model's warm-up takes as much again.
+    # Each lane's graphs hold a step's memory. A warm-up for validation, or a run on the plain path, needs its own.
     full_job_bytes = CUDA_CONTEXT_BYTES + state_bytes + (MAX_LANES + 1) * needs.step_bytes
     host_job_bytes = needs.process_bytes + (CORES_PER_GPU_JOB - 1) * needs.loader_bytes
     host_allows = min(cores // CORES_PER_GPU_JOB, memory_bytes // host_job_bytes) // len(free_bytes)
