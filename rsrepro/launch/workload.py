@@ -116,9 +116,7 @@ def plan_workload(
         jobs = gpu_jobs(options, gpu_bytes, needs, states[-1], cores, memory_bytes)
         return Workload(runs, jobs, needs, states, advice=[])
 
-    # Resuming holds one run's checkpoint beside its state.
-    checkpoint_bytes = STATE_COPIES * max((model.weight_bytes for model in needs.models.values()), default=0)
-    job_bytes = needs.process_bytes + states[-1] + max(needs.step_bytes, checkpoint_bytes)
+    job_bytes = needs.process_bytes + states[-1] + _working_bytes(list(needs.models.values()))
     jobs = cpu_jobs(options, cores, fitting_in_memory=memory_bytes // job_bytes)
     advice = []
     days = longest_share(runs, len(jobs)) / options.threads / DAY_SECONDS
@@ -196,6 +194,16 @@ def gpu_jobs(
         )
 
     return [job_on(device) for turn in range(max(jobs.values())) for device in jobs if turn < jobs[device]]
+
+
+def _working_bytes(models: Sequence[ModelProfile]) -> int:
+    """Estimate the most that a job on a CPU holds beside its runs' state: a step, or a checkpoint that is resumed.
+
+    A worker keeps its freed memory, and one model's huge weights do not fit in the gaps that another's step leaves.
+    """
+    heaviest_bytes = max((model.weight_bytes for model in models), default=0)
+    steps = (model.step_bytes + STATE_COPIES * (heaviest_bytes - model.weight_bytes) for model in models)
+    return max([STATE_COPIES * heaviest_bytes, *steps])
 
 
 def _loaders(needs: ResourceEstimate, cores: int, memory_bytes: int) -> int:

@@ -46,6 +46,20 @@ def test_a_model_with_huge_weights_is_planned_by_its_peak(advice):
     assert "needs about 33.0 GB" in advice(step_seconds=0.01, weight_bytes=6 * 10**8)
 
 
+def test_huge_weights_beside_another_models_large_step_are_planned_for_both(tmp_path):
+    """The profiles are those of Faster R-CNN and FFCA-YOLO. In one cohort, the two do not reuse each other's memory."""
+    workspace = make_workspace(tmp_path, "nwpu")
+    request = ask(workspace, "ffr", ablation=True, seeds=2, models=["yolov8n", "ffr-yolo"])
+    runs = statuses(workspace, request.run_specs())
+    heavy, wide = ModelProfile(1, 4_300 * 10**6, 547 * 10**6), ModelProfile(1, 4_430 * 10**6, 29 * 10**6)
+
+    def jobs(*profiles):
+        needs = ResourceEstimate(dict(zip({run.spec.variant_id for run in runs}, profiles, strict=False)))
+        return len(plan_workload(request, runs, needs, LaunchOptions(), {}, 2, 18 * 10**9).jobs)
+
+    assert [jobs(heavy), jobs(wide), jobs(heavy, wide)] == [2, 2, 1]
+
+
 @pytest.mark.parametrize(("device", "slow_steps"), [("cpu", 0), ("cuda:0", 3)])
 def test_start_up_is_not_timed(tmp_path, monkeypatch, device, slow_steps):
     workspace = make_workspace(tmp_path)
