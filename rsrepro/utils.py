@@ -1,6 +1,6 @@
 """Hold the constants and small helpers that every package shares. It imports little, so `--help` can use it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 SPLIT_RATIO = (7, 3)
 SPLIT_SEED = 96
@@ -14,6 +14,12 @@ OnProgress = Callable[[str, int, int], None]
 def counted(count: int, noun: str) -> str:
     """Write a count with its noun, as in "1 run" and "1,200 runs"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(items: Iterable[str]) -> str:
+    """Join items as in "a, b and c"."""
+    *others, last = items
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def indented(lines: list[str], most: int) -> str:

@@ -14,7 +14,7 @@ from rich.console import Console
 
 from rsrepro.errors import UserError
 from rsrepro.launch.options import DEVICE_FLAG
-from rsrepro.utils import OnProgress, counted
+from rsrepro.utils import OnProgress, counted, listed
 from rsrepro.workspace import WORKSPACE_VARIABLE
 
 if TYPE_CHECKING:
@@ -120,7 +120,7 @@ def request_title(request: "Request") -> str:
     parts = (
         f"{request.study.title} on {splits}",
         counted(len(request.seeds), "seed"),
-        request.only_models and f"only {' and '.join(request.only_models)}",
+        request.only_models and f"only {listed(request.only_models)}",
         overrides,
         request.recipe.amp and "half precision",
     )

@@ -29,6 +29,7 @@ from rsrepro.runs.folder import FINAL_STATES, list_runs
 from rsrepro.runs.requests import RunStatus, save_request, statuses
 from rsrepro.splits.store import load_split, verify_content
 from rsrepro.studies.request import Request, RunSpec
+from rsrepro.utils import listed
 from rsrepro.workspace import Workspace
 
 # A dry run times at least this much for each busy job.
@@ -103,7 +104,7 @@ class Launcher:
             notes.append("No GPU can be used, so the CPU will train.")
         if names := {gpu.name for gpu in usable if not gpu.has_half_precision}:
             notes.append(
-                f"Half precision gives NaN losses on the {' and '.join(sorted(names))}, so it is off, as in "
+                f"Half precision gives NaN losses on the {listed(sorted(names))}, so it is off, as in "
                 "Ultralytics. The runs still get verdicts."
             )
         for note in notes:

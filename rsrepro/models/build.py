@@ -32,6 +32,7 @@ from rsrepro.models.tracing import check_module, trace
 from rsrepro.models.yolo import STOCK_HEADS, yolo_detector
 from rsrepro.records import digest
 from rsrepro.studies.recipe import Recipe
+from rsrepro.utils import listed
 
 _NEWER_BLOCKS = {"A2C2f", "C2fCIB", "C3k2"}  # Ultralytics gives a network with one of these its lighter head.
 
@@ -57,7 +58,7 @@ def build_detector(spec: ModelSpec, num_classes: int, recipe: Recipe) -> Detecto
     differences = set(spec.revisions) ^ set(spec.current_revisions())
     if changed := sorted({name for name, _ in differences}):
         raise UserError(
-            f"The definition of {' and '.join(changed)} has changed since this run of {spec.name} was planned. "
+            f"The definition of {listed(changed)} has changed since this run of {spec.name} was planned. "
             "Train it again, or use the version of rsrepro that planned it."
         )
     if not spec.network.is_yaml:

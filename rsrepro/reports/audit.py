@@ -11,8 +11,8 @@ from itertools import combinations, product
 from typing import Literal, NamedTuple, Protocol
 
 from rsrepro.reports.experiment import model_names
-from rsrepro.reports.formatting import listed
 from rsrepro.studies.study import ACCURACY_METRICS, Metric, Study, Table
+from rsrepro.utils import listed
 
 Check = Literal["order", "mean", "repeat", "conflict", "size"]
 RULES: dict[Check, str] = {

@@ -29,7 +29,7 @@ from rsrepro.splits.info import SplitInfo
 from rsrepro.studies.load import PAPERS
 from rsrepro.studies.recipe import changed
 from rsrepro.studies.study import AccuracyMetric, Published, Row, Study, Table
-from rsrepro.utils import counted
+from rsrepro.utils import counted, listed
 
 JUDGED_METRICS: tuple[AccuracyMetric, ...] = ("map50", "map50_95")
 
@@ -218,7 +218,7 @@ def equal_weights_warnings(experiment: Experiment, models: Iterable[str] | None 
     for equal in experiment.equal_weights:
         seeds[equal.dataset, tuple(dict.fromkeys(equal.models))].update(equal.seeds)
     return [
-        f"Warning: {formatting.listed(map(experiment.name, rows))} ended with equal weights in "
+        f"Warning: {listed(map(experiment.name, rows))} ended with equal weights in "
         f"{formatting.named_seeds(found)} on {experiment.dataset_label(dataset)}, so "
         f"{'what tells these rows apart' if len(rows) > 1 else 'the seed'} changed nothing in training."
         for (dataset, rows), found in seeds.items()

@@ -10,7 +10,7 @@ from rsrepro.reports.experiment import Experiment
 from rsrepro.splits.info import SplitInfo
 from rsrepro.studies.recipe import Value
 from rsrepro.studies.request import TRAINING_VERSION
-from rsrepro.utils import counted
+from rsrepro.utils import counted, listed
 
 NOTHING = "–"
 PROTOCOL_MEANINGS: dict[ScoringProtocol, str] = {
@@ -40,12 +40,6 @@ def interval(ends: tuple[float, float]) -> str:
 def published_decimals(gain: float) -> int:
     """Return the decimals of a published gain in points: one, unless the published figures have more."""
     return 1 if round(gain, 3) == gain else 2
-
-
-def listed(items: Iterable[str]) -> str:
-    """Join items as in "a, b and c"."""
-    *others, last = items
-    return f"{', '.join(others)} and {last}" if others else last
 
 
 def seed_numbers(seeds: Iterable[int]) -> str:

@@ -13,7 +13,7 @@ from rsrepro.reports.tables import cells
 from rsrepro.runs.folder import Environment
 from rsrepro.studies.recipe import LOADER_KEYS, Recipe
 from rsrepro.studies.study import Table
-from rsrepro.utils import counted
+from rsrepro.utils import counted, listed
 
 _FROM_ENVIRONMENT: dict[str, Callable[[Environment], str]] = {
     "workers": lambda environment: str(environment.workers),
@@ -170,15 +170,14 @@ def _data(experiment: Experiment) -> list[str]:
         if not by_seeds:
             continue
         groups = [
-            f"{formatting.listed(names) if len(names) <= 3 else f'{len(names)} models'} "
-            f"with {formatting.named_seeds(seeds)}"
+            f"{listed(names) if len(names) <= 3 else f'{len(names)} models'} with {formatting.named_seeds(seeds)}"
             for seeds, names in by_seeds.items()
         ]
         kind = "the synthetic dataset " if split.synthetic else "a partial copy of " if split.partial else ""
         counts = {"training": split.train_images, "validation": split.val_images, "test": split.test_images}
         sentences += [
             f"We split {kind}{experiment.dataset_label(dataset)} into "
-            f"{formatting.listed(f'{count:,} {subset}' for subset, count in counts.items() if count)} "
+            f"{listed(f'{count:,} {subset}' for subset, count in counts.items() if count)} "
             f"{'tiles' if split.tiling else 'images'} ({formatting.split_rule(split)}).",
             formatting.leak(split),
             f"On it we trained {'; '.join(groups)}.",
@@ -191,9 +190,9 @@ def _models(experiment: Experiment, trained: list[str]) -> list[str]:
     sentences += [formatting.what_ran(experiment, model) for model in trained]
     parts = comparisons.reconstructed_parts(experiment, trained)
     if rebuilt := [part.label for part in parts if part.fidelity == "description"]:
-        sentences.append(f"We rebuilt {formatting.listed(rebuilt)} from the published description.")
+        sentences.append(f"We rebuilt {listed(rebuilt)} from the published description.")
     if guessed := [experiment.name(m) for m in trained if experiment.models[m].fidelity == "approximation"]:
-        sentences.append(f"We could only approximate {formatting.listed(guessed)}.")
+        sentences.append(f"We could only approximate {listed(guessed)}.")
     return sentences
 
 
@@ -213,7 +212,7 @@ def _training(experiment: Experiment, trained: list[str]) -> list[str]:
     mixing = [f"{name} (probability {share:g})" for name in ("mosaic", "mixup") if (share := getattr(recipe, name))]
     if mixing and recipe.close_mosaic < recipe.epochs:
         end = f", except in the last {counted(recipe.close_mosaic, 'epoch')}" if recipe.close_mosaic else ""
-        sentences.append(f"Augmentation included {formatting.listed(mixing)}{end}.")
+        sentences.append(f"Augmentation included {listed(mixing)}{end}.")
     sentences += formatting.fraction_used(experiment)
     sentences += [formatting.own_recipe(experiment, model) for model in trained]
     changes_data = any(key in LOADER_KEYS for model in trained for key in experiment.models[model].settings)
@@ -228,7 +227,7 @@ def _machines(experiment: Experiment) -> str:
         for name, label in {"rsrepro": "rsrepro", "torch": "PyTorch", "ultralytics": "Ultralytics"}.items()
     ]
     devices = sorted({environment.device for environment in used})
-    return f"Training ran on {formatting.listed(devices)}, with {formatting.listed(libraries)}."
+    return f"Training ran on {listed(devices)}, with {listed(libraries)}."
 
 
 def _scoring(experiment: Experiment) -> list[str]:

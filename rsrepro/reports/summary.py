@@ -15,7 +15,7 @@ from rsrepro.reports.render.table import Passage
 from rsrepro.reports.statistics import Answer, Verdict, holm, mean_std
 from rsrepro.reports.tables.results import training_command
 from rsrepro.studies.study import ACCURACY_METRICS
-from rsrepro.utils import counted
+from rsrepro.utils import counted, listed
 
 _MOST_NAMES = 5  # More would crowd the box, so they are counted instead.
 _ANSWERS = {
@@ -69,7 +69,7 @@ def limits(experiment: Experiment, gains: Sequence[Comparison]) -> list[str]:
             sentences.append(f"The split of {label} is {'image by image' if split.per_image else 'as given'}. {leak}")
         sentences += formatting.binding_cap(experiment, dataset)
     if taken := comparisons.alternatives_taken(experiment, experiment.splits):
-        sentences.append(f"These runs try an alternative to what the study assumes: {formatting.listed(taken)}.")
+        sentences.append(f"These runs try an alternative to what the study assumes: {listed(taken)}.")
     if untrained := [name for name in comparisons.other_readings(experiment) if name not in trained]:
         sentences.append(f"Other readings of the paper that were not trained: {_names(experiment, untrained)}.")
     if experiment.study.control and experiment.study.control not in trained:
@@ -145,7 +145,7 @@ def _reconstructions(experiment: Experiment, trained: Sequence[str], gains: Sequ
     if len(labels) > _MOST_NAMES + 1:
         labels[_MOST_NAMES:] = [f"{len(labels) - _MOST_NAMES} others"]
     predicate = "are our reconstructions" if len(labels) > 1 else "is our reconstruction"
-    text = f"{formatting.listed(labels)} {predicate} from the published text, made without the authors' code."
+    text = f"{listed(labels)} {predicate} from the published text, made without the authors' code."
     if any(each.is_claim for each in gains):
         text += " A shortfall may be ours, and cannot refute the paper."
     return text
@@ -221,7 +221,7 @@ def _readings(experiment: Experiment) -> Passage:
     datasets = [dataset for dataset in experiment.splits if dataset in study.datasets]
     for model, role in roles.items():
         trained = [experiment.dataset_label(name) for name in datasets if experiment.runs(model, name).done]
-        state = f"trained on {formatting.listed(trained)}" if trained else "not trained"
+        state = f"trained on {listed(trained)}" if trained else "not trained"
         items.append(f"{experiment.name(model)} {role}. It was {state}.")
         if untrained := [name for name in datasets if not experiment.runs(model, name).done]:
             commands.append(training_command(experiment, ["reproduce"], untrained, [model]))

@@ -22,7 +22,7 @@ from rsrepro.reports.tables import analyses, published
 from rsrepro.reports.tables.results import results_table, tables_not_run
 from rsrepro.studies.request import TRAINING_VERSION
 from rsrepro.studies.study import Table
-from rsrepro.utils import OnProgress, counted, silent
+from rsrepro.utils import OnProgress, counted, listed, silent
 from rsrepro.workspace import Workspace
 
 
@@ -217,7 +217,7 @@ def _title(experiment: Experiment) -> str:
     }
     version = [] if experiment.version == TRAINING_VERSION else [f"training version {experiment.version}"]
     recipe = formatting.title_suffix(experiment, *formatting.assignments(experiment.overrides), *version)
-    return f"{experiment.study.title} on {formatting.listed(data)}{recipe}{_in_brackets(remarks)}"
+    return f"{experiment.study.title} on {listed(data)}{recipe}{_in_brackets(remarks)}"
 
 
 def _in_brackets(remarks: dict[str, bool]) -> str:

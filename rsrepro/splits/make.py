@@ -24,7 +24,7 @@ from rsrepro.splits.info import SUBSETS, Overlap, SplitInfo, check_name, current
 from rsrepro.splits.overlap import Match, same_pixels
 from rsrepro.splits.split import Split, Subsets, alphabetical, count_objects, in_content_order, split_id, subset_counts
 from rsrepro.splits.store import Location, follow_dataset, save_split
-from rsrepro.utils import SPLIT_RATIO, SPLIT_SEED, OnProgress, silent
+from rsrepro.utils import SPLIT_RATIO, SPLIT_SEED, OnProgress, listed, silent
 from rsrepro.workspace import Workspace
 
 _MAX_RATIO_TERM = 10_000
@@ -161,7 +161,7 @@ def _check_options(ratio: tuple[int, ...], seed: int, ways: dict[str, object]) -
         raise UserError(f"The seed must be from 0 to {2**32 - 1}.")
     chosen = [option for option, value in ways.items() if value]
     if len(chosen) > 1:
-        raise UserError(f"{' and '.join(chosen)} are different ways to split. Give one of them.")
+        raise UserError(f"{listed(chosen)} are different ways to split. Give one of them.")
     if chosen and chosen != ["--per-image"] and (ratio, seed) != (SPLIT_RATIO, SPLIT_SEED):
         raise UserError(f"{chosen[0]} keeps lists as they stand, so it takes no --ratio or --seed.")
 

@@ -22,7 +22,7 @@ from rsrepro.reports.tables.cells import speed, usual_setup
 from rsrepro.runs.folder import Epoch
 from rsrepro.splits.store import load_split
 from rsrepro.studies.study import Table
-from rsrepro.utils import counted
+from rsrepro.utils import counted, listed
 
 MAX_CLASS_PANELS = 24
 _ERROR_TITLES = {kind: "Class and\nlocation" if kind == "both" else kind.capitalize() for kind in ERROR_KINDS}
@@ -52,12 +52,12 @@ class FigureData:
         rows = {model: experiment.runs(model, dataset) for model in labels}
         shown = [model for model, row in rows.items() if row.done]
         untrained = [labels[model] for model, row in rows.items() if not row.runs]
-        gaps = [f"Not trained: {formatting.listed(untrained)}."] if untrained else []
+        gaps = [f"Not trained: {listed(untrained)}."] if untrained else []
         gaps += [_shortfall(labels[model], row) for model, row in rows.items() if len(row.done) < len(row.runs)]
         if not shown:
             raise FigureUnavailable(" ".join(["None of its models has a finished run.", *gaps]))
         if approximations := [labels[name] for name in shown if experiment.models[name].fidelity == "approximation"]:
-            gaps.append(f"Only approximated, for want of a published structure: {formatting.listed(approximations)}.")
+            gaps.append(f"Only approximated, for want of a published structure: {listed(approximations)}.")
         return cls(experiment, dataset, shown, gaps)
 
     @property
@@ -148,9 +148,9 @@ def costs(data: FigureData) -> PrintedFigure:
         f"deviation. FPS is on {device}, at {size} and batch 1, from preprocessing to NMS."
     )
     if elsewhere := [label for label, row, _ in measured if speed(row, device) is None]:
-        text += f" Timed on another device, and so absent from the FPS panel: {formatting.listed(elsewhere)}."
+        text += f" Timed on another device, and so absent from the FPS panel: {listed(elsewhere)}."
     if unmeasured := [label for label in data.labels if label not in labels]:
-        text += f" Not measured: {formatting.listed(unmeasured)}."
+        text += f" Not measured: {listed(unmeasured)}."
     return PrintedFigure(data.caption(text), partial(plots.cost_plot, labels, accuracy, panels))
 
 
@@ -162,7 +162,7 @@ def objects(experiment: Experiment, dataset: str) -> PrintedFigure:
     if info.test_images:
         counts["Test"] = info.test_objects
         images.append(f"{info.test_images:,} test")
-    sentences = [f"Objects of each class in {formatting.listed(images)} images."]
+    sentences = [f"Objects of each class in {listed(images)} images."]
     try:
         split = load_split(experiment.workspace, info.id)  # The workspace's own copy of the labels.
     except UserError:
@@ -231,7 +231,7 @@ def radar(data: FigureData) -> PrintedFigure:
     if len(data.labels) > plots.MAX_OVERLAID:
         text += f" Each panel sets one model against {data.labels[-1]}."
     if unscored := [name for name in by_class if name not in means]:
-        text += f" Without {data.subset} objects, and so without a spoke: {formatting.listed(unscored)}."
+        text += f" Without {data.subset} objects, and so without a spoke: {listed(unscored)}."
     return PrintedFigure(
         data.caption(text), partial(plots.radar_plot, list(means), data.labels, np.array([*means.values()]).T)
     )

@@ -14,7 +14,6 @@ import matplotlib.figure
 import matplotlib.style
 
 from rsrepro.records import digest
-from rsrepro.reports import formatting
 from rsrepro.reports.experiment import Experiment
 from rsrepro.reports.figures import data, scenes
 from rsrepro.reports.figures.data import FigureData, FigureUnavailable
@@ -22,7 +21,7 @@ from rsrepro.reports.figures.style import DPI, SETTINGS, Fonts, fonts_for
 from rsrepro.reports.folder import ReportFolder
 from rsrepro.reports.render.table import PrintedFigure, reference
 from rsrepro.studies.study import Figure, figures_on
-from rsrepro.utils import OnProgress, silent
+from rsrepro.utils import OnProgress, listed, silent
 
 _SUBJECTS = {
     "dataset": "class counts and object sizes",
@@ -102,7 +101,7 @@ def _study_figures(experiment: Experiment) -> Iterator[PrintedFigure]:
 
 def _of_study(experiment: Experiment, figure: Figure, dataset: str) -> PrintedFigure:
     if dataset not in experiment.splits:
-        labels = formatting.listed(map(experiment.dataset_label, figure.datasets))
+        labels = listed(map(experiment.dataset_label, figure.datasets))
         return PrintedFigure(omitted=f"There are no runs on {labels}.")
     if figure.kind == "dataset":
         return data.objects(experiment, dataset)

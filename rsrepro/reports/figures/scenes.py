@@ -19,13 +19,13 @@ from PIL import Image
 from rsrepro.metrics.detections import UNREADABLE_ARRAYS, Detections
 from rsrepro.metrics.matching import match_once
 from rsrepro.metrics.scoring import FIXED_CONFIDENCE
-from rsrepro.reports import formatting
 from rsrepro.reports.figures import style
 from rsrepro.reports.figures.data import FigureData, FigureUnavailable
 from rsrepro.reports.render.table import PrintedFigure
 from rsrepro.runs.folder import RunFolder
 from rsrepro.runs.scenes import Scene, SceneFolder, Scenes, load_heatmaps
 from rsrepro.studies.study import SceneKind
+from rsrepro.utils import listed
 
 HEAT_FLOOR = 0.001
 HEAT_OPACITY = 0.65
@@ -247,7 +247,7 @@ def _which_runs(data: FigureData, seeds: Sequence[int]) -> str:
     if len(set(seeds)) == 1:
         return "one run of each model, its first seed"
     runs = (f"{seed} for {label}" for label, seed in zip(data.labels, seeds, strict=True))
-    return f"one run of each model (seed {formatting.listed(runs)})"
+    return f"one run of each model (seed {listed(runs)})"
 
 
 def _rule(stored: Scenes, scenes: Sequence[Scene], kinds: Sequence[SceneKind]) -> str:

@@ -11,6 +11,7 @@ from rsrepro.reports.render.table import Cell, Column, PrintedTable, Section
 from rsrepro.reports.statistics import Estimate, Interval, MeanStd, mean_std
 from rsrepro.runs.folder import Cost, RunState
 from rsrepro.studies.study import Metric, Row, Table
+from rsrepro.utils import listed
 
 COST_METRICS: tuple[Metric, ...] = ("params", "gflops", "fps")
 EMPTY = Cell("–", tone="muted", numbers=("",))
@@ -54,7 +55,7 @@ def subtable(
     return PrintedTable(
         name=f"{file_stem(f'table-{table.number}')}-{suffix}",
         number="",
-        title=f"{title} on {formatting.listed(map(experiment.dataset_label, experiment.datasets(table)))}",
+        title=f"{title} on {listed(map(experiment.dataset_label, experiment.datasets(table)))}",
         conditions=table_conditions(experiment, table, protocol=protocol),
         columns=tuple(columns),
         sections=tuple(section for section in sections if section.rows),

@@ -14,7 +14,7 @@ from rsrepro.reports.statistics import Answer, Verdict
 from rsrepro.reports.tables import cells
 from rsrepro.reports.tables.cells import COST_METRICS, cost_column, cost_notes, usual_setup
 from rsrepro.studies.study import ACCURACY_METRICS, USUAL_COLUMNS, Metric, Row, Table
-from rsrepro.utils import counted
+from rsrepro.utils import counted, listed
 
 _ANSWER_COLUMN = Column("Does it help?", align="left")
 _VERDICT_COLUMN = Column("Does it agree?", align="left")
@@ -200,7 +200,7 @@ def _verdict_notes(experiment: Experiment, gains: Sequence[Comparison]) -> list[
         f"{counted(study.published_runs, 'run')}.{''.join(meanings)}"
     )
     if taken := comparisons.alternatives_taken(experiment, dict.fromkeys(each.dataset for each in gains)):
-        notes.append(f"The verdicts hold for an alternative to what the study assumes: {formatting.listed(taken)}.")
+        notes.append(f"The verdicts hold for an alternative to what the study assumes: {listed(taken)}.")
     if experiment.protocol != study.protocol:
         notes.append(f"The published figures follow the {study.protocol} protocol, and ours here do not.")
     return notes

@@ -17,6 +17,7 @@ from rsrepro.runs.folder import FINAL_STATES
 from rsrepro.studies.plan import FIRST_SEED
 from rsrepro.studies.request import TRAINING_VERSION
 from rsrepro.studies.study import Metric, Row, Study, Table
+from rsrepro.utils import listed
 
 _TRANSFERRED_NOTE = (
     "Transferred is the share of a row's parameters that started from the pretrained weights. The rest started at "
@@ -55,7 +56,7 @@ def tables_not_run(experiment: Experiment, shown: Sequence[Table]) -> str:
         return ""
     command = training_command(experiment, ["reproduce", "--table", numbers[0]])
     return (
-        f"Missing: the study's Table{'s' if len(numbers) > 1 else ''} {formatting.listed(numbers)}. "
+        f"Missing: the study's Table{'s' if len(numbers) > 1 else ''} {listed(numbers)}. "
         f"Once its datasets are split, a table is filled by a command such as: {command}"
     )
 
@@ -198,7 +199,7 @@ def _transferred_cell(runs: RowRuns) -> Cell:
 def _missing_notes(experiment: Experiment, table: Table) -> list[str]:
     notes = []
     if absent := _absent_datasets(experiment, table):
-        notes.append(f"The rows for {formatting.listed(map(experiment.dataset_label, absent))} are missing.")
+        notes.append(f"The rows for {listed(map(experiment.dataset_label, absent))} are missing.")
     if _has_gaps(experiment, table) and (obstacle := _obstacle(experiment, table)):
         notes.append(f"What is missing can no longer be filled, since {obstacle}.")
     return notes
