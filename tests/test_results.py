@@ -2,7 +2,7 @@ import shutil
 from pathlib import Path
 
 from rsrepro import api
-from rsrepro.reports.experiment import list_experiments
+from rsrepro.reports.gather import list_experiments
 from rsrepro.workspace import Workspace
 
 ROOT = Path(__file__).parents[1]

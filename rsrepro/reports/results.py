@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from rsrepro.metrics.scores import PROTOCOLS, Accuracy, ScoringProtocol
 from rsrepro.records import digest
 from rsrepro.reports import formatting
-from rsrepro.reports.experiment import Experiment, Run, list_experiments, reported_subset
+from rsrepro.reports.experiment import Experiment, Run, reported_subset
+from rsrepro.reports.gather import list_experiments
 from rsrepro.reports.render.text import inert
 from rsrepro.runs.folder import list_runs
 from rsrepro.splits.info import SplitInfo, split_info

@@ -11,8 +11,9 @@ from rsrepro.errors import UserError
 from rsrepro.metrics.scores import ScoringProtocol
 from rsrepro.reports import formatting, methods, summary
 from rsrepro.reports.comparisons import headline_gains
-from rsrepro.reports.experiment import Experiment, list_experiments
+from rsrepro.reports.experiment import Experiment
 from rsrepro.reports.folder import ReportFolder
+from rsrepro.reports.gather import list_experiments
 from rsrepro.reports.render import latex
 from rsrepro.reports.render.documents import html_page, word_document
 from rsrepro.reports.render.table import Chapter, PrintedTable

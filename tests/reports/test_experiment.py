@@ -2,7 +2,7 @@ from itertools import permutations
 
 import pytest
 
-from rsrepro.reports.experiment import list_experiments
+from rsrepro.reports.gather import list_experiments
 from rsrepro.runs.requests import save_request
 from rsrepro.studies.request import Request
 from rsrepro.studies.write import new_study, write_comparison

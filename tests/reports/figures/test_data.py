@@ -9,8 +9,8 @@ from PIL import Image
 
 from rsrepro.files import write_atomically
 from rsrepro.metrics.detections import Detections
-from rsrepro.reports.experiment import list_experiments
 from rsrepro.reports.figures.draw import list_figures
+from rsrepro.reports.gather import list_experiments
 from rsrepro.runs.folder import RunFolder
 from rsrepro.runs.scenes import Scene, SceneFolder, Scenes
 from tests.reports.fabricate import add_split, ask, diverge, fabricate, finish, make_workspace
