@@ -16,6 +16,7 @@ import torch
 from torchvision.ops import box_convert
 
 from benchmarks.peer import StockObbTrainer, StockTrainer
+from rsrepro.launch.options import LaunchOptions
 from rsrepro.metrics.detections import Detections, Labels
 from rsrepro.metrics.scoring import Rule, accuracy, at_best_f1, ultralytics_ap
 from rsrepro.models.detector import DenseDetector, place
@@ -116,7 +117,7 @@ def main() -> None:
     parser.add_argument("--dataset", default="nwpu", help="the name of a split")
     parser.add_argument("--device", type=torch.device, default="cpu", help="cpu or cuda:N")
     parser.add_argument("--no-loader", action="store_true")
-    parser.add_argument("--cache-gb", type=float, default=3, help="0 decodes every image, as for a very large dataset")
+    parser.add_argument("--cache-gb", type=float, default=LaunchOptions.cache_gb, help="0 decodes every image")
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     workspace = Workspace.open(arguments.workspace)
@@ -129,7 +130,8 @@ def main() -> None:
         peer.set_model_attributes()
         torch.set_num_threads(1)
         if not arguments.no_loader:
-            batches = Batches(split, recipe, 96, workspace.cache, cache_bytes=int(arguments.cache_gb * 2**30))
+            cache_bytes = LaunchOptions(cache_gb=arguments.cache_gb).resources().cache_bytes
+            batches = Batches(split, recipe, 96, workspace.cache, cache_bytes=cache_bytes)
             compare_loaders(batches, peer, len(split.train), arguments.repeats)
         for run in list_runs(workspace):
             if (spec := run.spec()) and spec.split_id == split.info.id and run.weights("strict").exists():

@@ -65,9 +65,8 @@ def time_step(model: str, device: torch.device, options: argparse.Namespace) -> 
         trainer = Trainer(detector, Schedule(recipe, NEVER), stream)
         if on_gpu:
             path = choose_path(detector, images, targets, recipe.amp, stream)
-            trainer.take_path(
-                path._replace(kernels=False) if options.compile else path
-            )  # The compiler fuses by itself.
+            # The compiler fuses by itself.
+            trainer.take_path(path._replace(kernels=False) if options.compile else path)
             print(f"{model} takes {trainer.path.describe()}.")
         if options.compile:
             detector.compile(dynamic=False)

@@ -164,8 +164,8 @@ def plan_comparison(
     """
     from rsrepro.studies.write import write_comparison
 
-    names, datasets = [str(name) for name in (baseline, *_listed(models))], _listed(datasets)
-    study = write_comparison(_open(workspace), names, datasets, [Path(file) for file in _listed(code)], weights)
+    names, datasets = [str(name) for name in (baseline, *_as_list(models))], _as_list(datasets)
+    study = write_comparison(_open(workspace), names, datasets, [Path(file) for file in _as_list(code)], weights)
     return plan(study, datasets=datasets, workspace=workspace, **choices)
 
 
@@ -406,7 +406,7 @@ def predict(
 
     opened = _open(workspace)
     spec = find_run(opened, run, dataset=dataset, seed=seed)
-    images = find_images([Path(source) for source in _listed(sources)])
+    images = find_images([Path(source) for source in _as_list(sources)])
     predictor = Predictor.of_run(opened, spec, protocol, device, confidence, tile_px)
     numbered = (opened.predictions / f"{spec.id}-{number}" for number in count(1))
     folder = _path(output) or next(path for path in numbered if not path.exists())
@@ -475,7 +475,7 @@ def _path(given: AnyPath | None) -> Path | None:
     return None if given is None else Path(given).expanduser()
 
 
-def _listed(given: Any) -> list[Any]:
+def _as_list(given: Any) -> list[Any]:
     return [given] if isinstance(given, AnyPath) else list(given)
 
 

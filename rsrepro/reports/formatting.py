@@ -12,7 +12,6 @@ from rsrepro.studies.recipe import Value
 from rsrepro.studies.request import TRAINING_VERSION
 from rsrepro.utils import counted, listed
 
-NOTHING = "–"
 PROTOCOL_MEANINGS: dict[ScoringProtocol, str] = {
     "paper": "best epoch on the validation set, AP as in Ultralytics 8.2.0",
     "strict": "last epoch, COCO's AP",

@@ -8,11 +8,13 @@ from typing import NamedTuple
 
 import yaml
 
+from rsrepro.catalog.names import split_name
 from rsrepro.catalog.yaml_config import local_file
 from rsrepro.errors import UserError
 from rsrepro.files import write_atomically
 from rsrepro.records import digest
 from rsrepro.splits.info import find_split
+from rsrepro.studies.load import read_study
 from rsrepro.workspace import Workspace
 
 _TEMPLATES = Path(__file__).with_name("templates")
@@ -53,10 +55,6 @@ def write_comparison(
 
     It lies in the workspace, and names files by their full paths, so `ablate --study` can repeat it from anywhere.
     """
-    # These are slow to import, and every command imports this module.
-    from rsrepro.catalog.names import split_name
-    from rsrepro.studies.load import read_study
-
     if len(models) < 2:
         raise UserError("Name a baseline and at least one model to compare with it, as in: yolo11n yolo11n+p2")
     if not datasets:
