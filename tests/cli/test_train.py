@@ -7,8 +7,8 @@ from tests.test_guides import blocks_of
 
 
 def test_the_demo_trains_each_row_to_its_own_weights_and_reports_them_as_synthetic(tmp_path, monkeypatch):
-    monkeypatch.setattr(api, "DEMO_IMAGES", 12)
-    monkeypatch.setattr(api, "DEMO_SEEDS", 1)
+    monkeypatch.setattr(api._train, "DEMO_IMAGES", 12)
+    monkeypatch.setattr(api._train, "DEMO_SEEDS", 1)
     monkeypatch.setattr(api, "plan", partial(api.plan, settings={"epochs": 1}))
     (commands,) = blocks_of("verdicts.md")
     code, output = rsrepro(*commands.split()[1:], "--device=cpu", "--workspace", tmp_path)

@@ -1,0 +1,80 @@
+"""Split a dataset, and write a split for other tools."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from rsrepro.api._arguments import AnyPath, as_path, open_workspace
+from rsrepro.utils import SPLIT_RATIO, SPLIT_SEED, OnProgress, silent
+
+if TYPE_CHECKING:
+    from rsrepro.splits.make import MadeSplit
+
+
+def split(
+    dataset: str,
+    source: AnyPath | None = None,
+    *,
+    ratio: Sequence[int] = SPLIT_RATIO,
+    seed: int = SPLIT_SEED,
+    official: bool = False,
+    lists: AnyPath | None = None,
+    per_image: bool = False,
+    oriented: bool = False,
+    bands: Sequence[int] | None = None,
+    name: str | None = None,
+    download: bool = False,
+    workspace: AnyPath | None = None,
+    on_progress: OnProgress = silent,
+) -> MadeSplit:
+    """Check a dataset and split it, with every class in the same ratio and no ground in two subsets.
+
+    Args:
+        dataset: The name of a known dataset, such as nwpu, or a name for your own.
+        source: Its folder, archive or label file. By default it is looked for under $RSREPRO_DATA or ./datasets.
+        ratio: Training to validation, such as (7, 3), or with a test subset, such as (8, 1, 1).
+        seed: Chooses among the balanced splits.
+        official: Keep the dataset's own lists.
+        lists: A folder whose train.txt, val.txt and any test.txt to keep.
+        per_image: Divide the images one by one, as the papers do, although some show the same ground.
+        oriented: Keep rotated boxes.
+        bands: The three bands of TIFFs to use, counting from 1.
+        name: What other functions will call the split. By default it is the dataset's name.
+        download: Fetch the dataset first.
+
+    Returns:
+        The split, with its balance and with notes on what was left out or mended.
+    """
+    from rsrepro.splits.make import make_split
+
+    return make_split(
+        open_workspace(workspace, create=True),
+        dataset,
+        None if source is None else Path(source),
+        ratio=ratio,
+        seed=seed,
+        official=official,
+        lists=None if lists is None else Path(lists),
+        per_image=per_image,
+        oriented=oriented,
+        bands=bands,
+        name=name,
+        download=download,
+        on_progress=on_progress,
+    )
+
+
+def export_split(
+    name: str,
+    layout: Literal["yolo", "coco"],
+    output: AnyPath | None = None,
+    *,
+    workspace: AnyPath | None = None,
+    on_progress: OnProgress = silent,
+) -> Path:
+    """Write a split with its images for other tools, by default under exports/. Return the path to give them."""
+    from rsrepro.splits.export import export_split
+
+    return export_split(open_workspace(workspace), name, layout, as_path(output), on_progress)

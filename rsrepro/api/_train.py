@@ -1,0 +1,189 @@
+"""Plan the runs of a study, and train them here or on Slurm."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rsrepro.api._arguments import AnyPath, as_list, open_workspace
+from rsrepro.api._data import split
+from rsrepro.launch.options import LaunchOptions, Observer, SlurmOptions
+
+if TYPE_CHECKING:
+    from rsrepro.launch.launcher import LaunchSummary, TimeEstimate
+    from rsrepro.launch.resources import Diagnosis
+    from rsrepro.launch.slurm import MakeObserver, Submission
+    from rsrepro.studies.recipe import Value
+    from rsrepro.studies.request import Request
+
+DEMO_IMAGES = 640
+DEMO_SEEDS = 5
+
+
+def plan(
+    paper: AnyPath,
+    *,
+    ablation: bool = True,
+    tables: Sequence[int | str] = (),
+    seeds: int | Sequence[int] = 5,
+    datasets: Sequence[str] = (),
+    models: Sequence[str] = (),
+    settings: Mapping[str, Value] | None = None,
+    workspace: AnyPath | None = None,
+) -> Request:
+    """Decide which runs a study needs, and train nothing.
+
+    Args:
+        paper: ffr, haf, or the path of a study file.
+        ablation: With no `tables`, True asks for what `ablate` trains, and False for what `reproduce` does.
+        tables: The numbers of the tables to fill.
+        seeds: How many, counting up from 96, or the seeds themselves.
+        datasets: The names of splits. By default they are those of the study's datasets.
+        models: Train only these.
+        settings: Changes to the recipe, such as {"epochs": 20}.
+        workspace: By default, $RSREPRO_WORKSPACE or ./rsrepro-work.
+
+    Returns:
+        What to give `train`. Its `run_specs()` lists the runs.
+    """
+    from rsrepro.studies.plan import plan
+
+    return plan(
+        open_workspace(workspace),
+        str(paper),
+        ablation=ablation,
+        tables=tables,
+        seeds=seeds,
+        datasets=datasets,
+        models=models,
+        settings=settings,
+    )
+
+
+def plan_comparison(
+    baseline: AnyPath,
+    models: Sequence[AnyPath],
+    datasets: Sequence[str],
+    *,
+    code: Sequence[AnyPath] = (),
+    weights: AnyPath | None = None,
+    workspace: AnyPath | None = None,
+    **choices: Any,
+) -> Request:
+    """Decide which runs compare models with a baseline. `choices` are `seeds` and `settings`, as for `plan`.
+
+    Args:
+        baseline: A model's name, such as yolo11s, or a model YAML.
+        models: The other rows, likewise. Modules alone, such as p2+se, are added to the baseline.
+        datasets: The names of splits.
+        code: The Python files that hold the YAMLs' own classes.
+        weights: A local Ultralytics .pt file, or a run's id, for every row to start from.
+        workspace: As for `plan`. The study's file is written there.
+    """
+    from rsrepro.studies.write import write_comparison
+
+    names, datasets = [str(name) for name in (baseline, *as_list(models))], as_list(datasets)
+    study = write_comparison(
+        open_workspace(workspace), names, datasets, [Path(file) for file in as_list(code)], weights
+    )
+    return plan(study, datasets=datasets, workspace=workspace, **choices)
+
+
+def plan_demo(*, workspace: AnyPath | None = None) -> Request:
+    """Draw and split the demo's scenes, and decide which runs its study needs."""
+    from rsrepro.datasets.synthetic import write_scenes
+
+    scenes = open_workspace(workspace, create=True).datasets / "demo"
+    write_scenes(scenes, DEMO_IMAGES, hard=True)
+    split("demo", scenes, ratio=(1, 1), workspace=workspace)
+    return plan(Path(__file__).parents[1] / "studies" / "demo" / "demo.yaml", seeds=DEMO_SEEDS, workspace=workspace)
+
+
+def train(
+    request: Request,
+    *,
+    options: LaunchOptions | None = None,
+    observer: Observer | None = None,
+    workspace: AnyPath | None = None,
+) -> LaunchSummary:
+    """Train the runs that a request lacks, on this machine, and then measure their sizes and speeds.
+
+    Args:
+        request: From `plan`, `plan_comparison` or `plan_demo`.
+        options: The devices, the numbers of processes, and any time limit.
+        observer: Receives the progress, and notes for the user.
+
+    Returns:
+        A summary, whose `runs` each have a `spec` and a `state`. A run that fails raises nothing.
+    """
+    from rsrepro.launch.launcher import Launcher
+
+    with Launcher(open_workspace(workspace), options, observer) as launcher:
+        return launcher.run(request)
+
+
+def estimate(
+    request: Request,
+    *,
+    options: LaunchOptions | None = None,
+    observer: Observer | None = None,
+    workspace: AnyPath | None = None,
+) -> TimeEstimate | None:
+    """Time a few steps, to estimate the time and disk that a request needs. Return None if it lacks no run."""
+    from rsrepro.launch.launcher import Launcher
+
+    with Launcher(open_workspace(workspace), options, observer) as launcher:
+        return launcher.estimate(request)
+
+
+def submit(
+    request: Request,
+    slurm: SlurmOptions,
+    *,
+    options: LaunchOptions | None = None,
+    observer: Observer | None = None,
+    node_observer: MakeObserver | None = None,
+    dry_run: bool = False,
+    workspace: AnyPath | None = None,
+) -> Submission | None:
+    """Submit what a request lacks to Slurm, and return at once. Return None if there is nothing to submit."""
+    from rsrepro.launch.slurm import submit
+
+    return submit(
+        open_workspace(workspace), request, options or LaunchOptions(), slurm, observer, node_observer, dry_run=dry_run
+    )
+
+
+def ablate(
+    paper: AnyPath,
+    *,
+    options: LaunchOptions | None = None,
+    observer: Observer | None = None,
+    workspace: AnyPath | None = None,
+    **choices: Any,
+) -> LaunchSummary:
+    """Train a study's ablations. It is `plan`, which takes the `choices`, and then `train`."""
+    return train(plan(paper, workspace=workspace, **choices), options=options, observer=observer, workspace=workspace)
+
+
+def compare(
+    baseline: AnyPath,
+    models: Sequence[AnyPath],
+    datasets: Sequence[str],
+    *,
+    options: LaunchOptions | None = None,
+    observer: Observer | None = None,
+    workspace: AnyPath | None = None,
+    **choices: Any,
+) -> LaunchSummary:
+    """Train models beside a baseline. It is `plan_comparison`, which takes the `choices`, and then `train`."""
+    request = plan_comparison(baseline, models, datasets, workspace=workspace, **choices)
+    return train(request, options=options, observer=observer, workspace=workspace)
+
+
+def doctor(*, devices: Sequence[str] = (), workspace: AnyPath | None = None) -> Iterator[Diagnosis]:
+    """Check this machine's cards, torch build, kernels and fast path, and yield each finding as it is made."""
+    from rsrepro.launch.resources import examine
+
+    return examine(open_workspace(workspace, migrate=False), devices)

@@ -1,0 +1,119 @@
+"""Predict, score again and export with a finished run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rsrepro.api._arguments import AnyPath, as_list, as_path, open_workspace
+from rsrepro.errors import UserError
+from rsrepro.utils import OnProgress, silent
+
+if TYPE_CHECKING:
+    from rsrepro.evaluation.evaluate import Evaluation
+    from rsrepro.evaluation.onnx_export import OnnxExport
+    from rsrepro.evaluation.predict import Predictions
+    from rsrepro.metrics.scores import ScoredSubset, ScoringProtocol
+
+
+def predict(
+    run: str,
+    sources: AnyPath | Sequence[AnyPath],
+    output: AnyPath | None = None,
+    *,
+    dataset: str | None = None,
+    seed: int | None = None,
+    protocol: ScoringProtocol = "paper",
+    confidence: float = 0.25,
+    tile_px: int | None = None,
+    device: str | None = None,
+    workspace: AnyPath | None = None,
+    on_progress: OnProgress = silent,
+) -> Predictions:
+    """Detect objects with a finished run, and write annotated images and a COCO file.
+
+    Args:
+        run: Its model's name, or its id.
+        sources: Image files, or folders of them.
+        output: The folder to write to. By default it is a new one under the workspace's predictions/.
+        dataset: The split that the run was trained on, if the model has runs on several.
+        seed: The run's seed. The default is the lowest.
+        protocol: paper takes the best epoch's weights, and strict the last epoch's.
+        confidence: The least confidence to keep.
+        tile_px: Larger scenes are cut into tiles of this size, and 0 turns that off. By default it is the usual size of
+            the training images, so that objects appear at the scale that was learned.
+        device: cpu or cuda:N. The default is a GPU, if there is one.
+
+    Returns:
+        The paths that were written, and the files that could not be read.
+    """
+    from rsrepro.evaluation.predict import Predictor, find_images, predict_files
+    from rsrepro.runs.find import describe_run, find_run
+
+    opened = open_workspace(workspace)
+    spec = find_run(opened, run, dataset=dataset, seed=seed)
+    images = find_images([Path(source) for source in as_list(sources)])
+    predictor = Predictor.of_run(opened, spec, protocol, device, confidence, tile_px)
+    numbered = (opened.predictions / f"{spec.id}-{number}" for number in count(1))
+    folder = as_path(output) or next(path for path in numbered if not path.exists())
+    return predict_files(predictor, images, folder, describe_run(opened, spec), on_progress)
+
+
+def evaluate(
+    target: AnyPath,
+    dataset: str,
+    *,
+    subset: ScoredSubset = "val",
+    protocol: ScoringProtocol = "strict",
+    seed: int | None = None,
+    device: str | None = None,
+    workspace: AnyPath | None = None,
+    on_progress: OnProgress = silent,
+) -> Evaluation:
+    """Score a finished run, or a file of detections, on a split. Nothing is written.
+
+    Args:
+        target: A run, named as `predict` takes it, or the path of a file in COCO's results format.
+        dataset: The split to score on. It must have the run's classes, in any order.
+        subset: val or test.
+        protocol: strict takes COCO's AP and a run's last epoch. paper takes Ultralytics 8.2's AP and its best epoch.
+        seed: The run's seed. The default is the lowest.
+        device: As for `predict`.
+
+    Returns:
+        The scores, with notes on whatever makes them too high or too low.
+    """
+    from rsrepro.evaluation.evaluate import evaluate_file, evaluate_run
+    from rsrepro.runs.find import find_run
+    from rsrepro.splits.info import find_split
+
+    opened = open_workspace(workspace)
+    info = find_split(opened, dataset)
+    if isinstance(target, Path) or target.lower().endswith(".json"):
+        if seed is not None:
+            raise UserError("--seed chooses a run, and does not apply to a file of detections.")
+        return evaluate_file(opened, Path(target).expanduser(), info, subset, protocol)
+    spec = find_run(opened, target, seed=seed, preferred_split_id=info.id)
+    return evaluate_run(opened, spec, info, subset, protocol, device, on_progress)
+
+
+def export_onnx(
+    run: str,
+    output: AnyPath | None = None,
+    *,
+    dataset: str | None = None,
+    seed: int | None = None,
+    protocol: ScoringProtocol = "paper",
+    workspace: AnyPath | None = None,
+) -> OnnxExport:
+    """Write a finished run's network at its own image size, once onnxruntime agrees with PyTorch on it.
+
+    `output` is a file or an existing folder, and by default the workspace's exports/. The rest is as for `predict`.
+    """
+    from rsrepro.evaluation.onnx_export import export_run
+    from rsrepro.runs.find import find_run
+
+    opened = open_workspace(workspace)
+    return export_run(opened, find_run(opened, run, dataset=dataset, seed=seed), protocol, as_path(output))
