@@ -9,12 +9,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from rsrepro.errors import UserError
+from rsrepro.errors import UserError, within
+from rsrepro.yaml_reader import read_yaml, typed, written_out
 
 _SCALED_NAME = re.compile(r"(yolov?\d+)([nslmx])")
-_NOT_VARIABLES = {"backbone", "head", "kpt_shape", "nc", "scale", "scales"}  # Ultralytics' parser fills these in.
+_SECTIONS = ("backbone", "head")
+_NOT_VARIABLES = {*_SECTIONS, "kpt_shape", "nc", "scale", "scales"}  # Ultralytics' parser fills these in.
+_READ_BY_THE_PARSER = re.compile(r"None|[-+]?\d+[eE][-+]?\d+")
 
 
 def read_config(reference: str, folder: Path | None) -> dict[str, Any]:
@@ -25,12 +26,6 @@ def read_config(reference: str, folder: Path | None) -> dict[str, Any]:
     """
     path = _find(reference, folder)
     config = _load(path)
-    for section in ("backbone", "head"):
-        layers = config.get(section) if isinstance(config, dict) else None
-        if not isinstance(layers, list) or not layers:
-            raise UserError(f"{path} is not an Ultralytics model file: it has no list of layers under '{section}'.")
-    variables = {key: value for key, value in config.items() if key not in _NOT_VARIABLES}
-    config |= {section: _filled_in(config[section], variables) for section in ("backbone", "head")}
     for number, layer in enumerate([*config["backbone"], *config["head"]]):
         _check_layer(layer, number, f"{path}, layer {number}")
 
@@ -73,11 +68,31 @@ def stock_layers() -> frozenset[str]:
     return frozenset({"Silence", *(alias.name for node in layers for alias in node.names)})
 
 
-def _load(path: Path) -> Any:
+def _load(path: Path) -> dict[str, Any]:
+    """Read a model file, with its variables filled in and its values typed."""
+    content = read_yaml(path, unique_keys=False)
+    for section in _SECTIONS:
+        layers = content.get(section) if isinstance(content, dict) else None
+        if not isinstance(layers, list) or not layers:
+            raise UserError(f"{path} is not an Ultralytics model file: it has no list of layers under '{section}'.")
+    variables = {key: value for key, value in content.items() if key not in _NOT_VARIABLES}
+    with within(f"{path}, with its variables filled in"):
+        sections = written_out({section: _filled_in(content[section], variables) for section in _SECTIONS})
+    config = typed(content) | {section: list(map(_typed_layer, layers)) for section, layers in sections.items()}
     try:
-        return json.loads(json.dumps(yaml.safe_load(path.read_bytes()), allow_nan=False))
-    except (OSError, yaml.YAMLError, TypeError, ValueError) as error:
-        raise UserError(f"Cannot read the model file {path}: {error}") from error
+        return json.loads(json.dumps(config, allow_nan=False))
+    except ValueError:
+        raise UserError(f"Cannot read {path}: it holds inf or nan. Write a large number, or text in quotes.") from None
+
+
+def _typed_layer(layer: Any) -> Any:
+    """Type a layer's values. Its class keeps its name, even if that is `No`."""
+    match layer:
+        case [sources, repeats, name, list(arguments)]:
+            # Ultralytics' parser converts None and 1e-3 itself. Stored runs have them as text, and so do their ids.
+            values = [str(each) if _READ_BY_THE_PARSER.fullmatch(str(each)) else typed(each) for each in arguments]
+            return [typed(sources), typed(repeats), name, values]
+    return typed(layer)
 
 
 def _filled_in(content: Any, variables: dict[str, Any]) -> Any:

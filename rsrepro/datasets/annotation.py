@@ -16,6 +16,7 @@ from rsrepro.datasets.files import BadLabel, ReadLog
 from rsrepro.datasets.geometry import box_corners, clip_polygon, enclosing_box, polygon_area, smallest_rectangles
 from rsrepro.datasets.images import ImageInfo
 from rsrepro.datasets.record import STEPS_PER_PIXEL, Region, RegionKind, Sample
+from rsrepro.yaml_reader import Unquoted
 
 DIFFICULT = "objects marked difficult, which are trained on and which strict scoring ignores"
 NO_SHAPE = "points, lines, masks and other shapes that are no box or polygon, dropped"
@@ -112,7 +113,7 @@ def is_set(flag: object) -> bool:
 
 def number(value: Any, what: str = "a coordinate") -> float:
     """Convert a value to a finite float, or raise a `BadLabel` that calls it `what`."""
-    if type(value) not in (str, int, float):
+    if type(value) not in (str, int, float, Unquoted):
         raise BadLabel(f"{what} is missing" if value is None else f"{what} is not a number")
     try:
         result = float(value)

@@ -19,7 +19,6 @@ from rsrepro.utils import OnProgress, counted, indented
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp")
 MAX_LABEL_BYTES = 64 * 2**20  # The labels of one image, or a list of images.
 MAX_COCO_BYTES = 2 * 2**30  # The labels of many images.
-MAX_YAML_BYTES = 2**20
 NOT_UTF8 = "is not UTF-8 text; open it in an editor and save it as UTF-8"
 
 _SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}

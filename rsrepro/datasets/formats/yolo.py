@@ -8,16 +8,15 @@ from functools import cache, partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-import yaml
-
 from rsrepro.datasets.annotation import Annotation, number, quoted
-from rsrepro.datasets.files import IMAGE_SUFFIXES, MAX_YAML_BYTES, NOT_UTF8, BadLabel, ReadLog, Tree, rows_of, stem_of
+from rsrepro.datasets.files import IMAGE_SUFFIXES, BadLabel, ReadLog, Tree, rows_of, stem_of
 from rsrepro.datasets.formats import pairing
 from rsrepro.datasets.formats.pairing import LabelSet, ReadContext, format_of
 from rsrepro.datasets.formats.text_labels import parse_yolo
 from rsrepro.datasets.parts import PARTS, merge_parts, part_named_in, read_image_sets
 from rsrepro.datasets.record import MAX_CLASSES
 from rsrepro.errors import UserError
+from rsrepro.yaml_reader import MAX_BYTES, BadYaml, parse_yaml
 
 YAML_SUFFIXES = (".yaml", ".yml")
 
@@ -36,7 +35,7 @@ def find_yaml_files(tree: Tree) -> list[Path]:
     for file in tree.files(YAML_SUFFIXES):
         if file.is_file() and os.access(file, os.R_OK):
             with file.open("rb") as stream:
-                content = stream.read(MAX_YAML_BYTES).replace(b"\0", b"")
+                content = stream.read(MAX_BYTES).replace(b"\0", b"")
             keys = set(re.findall(rb"\b(names|nc|train)[\"']?\s*:", content))
             if b"names" in keys or len(keys) == 2:  # A model's YAML has "nc" alone.
                 found.append(file)
@@ -69,7 +68,7 @@ def read_class_lists(files: Sequence[Path], context: ReadContext) -> LabelSet:
 def read_yaml(file: Path, context: ReadContext) -> LabelSet:
     """Read the subsets that a data.yaml lists, or its whole folder if it lists none."""
     with context.log.catching(file):
-        config = _parse(context.log.read_bytes(file, MAX_YAML_BYTES))
+        config = _parse(context.log.read_bytes(file, MAX_BYTES))
         classes, keypoint_values = _classes(config, file, context.log), _keypoint_values(config)
         if subsets := _subsets(config):
             return _read_listed(_listed_images(subsets, config, file, context.log), classes, keypoint_values, context)
@@ -156,7 +155,7 @@ def _read_unlisted(lists: Mapping[Path, tuple[str, ...]], keypoint_values: int, 
 
 def _class_list(file: Path, log: ReadLog) -> tuple[str, ...]:
     with log.catching(file):
-        lines = log.read_text(file, MAX_YAML_BYTES, errors="strict").splitlines()
+        lines = log.read_text(file, MAX_BYTES, errors="strict").splitlines()
         if names := tuple(name for line in lines if (name := line.strip(" \t\x1a"))):
             return names
         raise BadLabel("must name the classes, one a line")
@@ -165,14 +164,9 @@ def _class_list(file: Path, log: ReadLog) -> tuple[str, ...]:
 
 def _parse(content: bytes) -> dict[str, Any]:
     try:
-        # This loader builds only text, lists and mappings, so a class called "no" or "007" keeps its name.
-        config = yaml.load(content, yaml.BaseLoader)
-    except (yaml.YAMLError, ValueError, OverflowError, RecursionError) as error:
-        if isinstance(error.__context__, UnicodeDecodeError):
-            raise BadLabel(NOT_UTF8) from error
-        mark = getattr(error, "problem_mark", None)
-        cause = getattr(error, "problem", None) or getattr(error, "reason", None) or "it is too deeply nested"
-        raise BadLabel(f"is not valid YAML ({cause})", mark and mark.line + 1) from error
+        config = parse_yaml(content, unique_keys=False)
+    except BadYaml as error:
+        raise BadLabel(str(error), error.line) from error
     if not isinstance(config, dict):
         raise BadLabel('must be a mapping with "names" and "train"')
     return {key: value for key, value in config.items() if value not in _NOTHING}
@@ -192,7 +186,7 @@ def _classes(config: dict[str, Any], file: Path, log: ReadLog) -> tuple[str, ...
         raise BadLabel('"names" must list the classes')
     if count not in (None, len(names)):
         raise BadLabel(f'"nc" disagrees with the {len(names)} classes in "names"')
-    return tuple(names)
+    return tuple(map(str, names))
 
 
 def _keypoint_values(config: dict[str, Any]) -> int:
