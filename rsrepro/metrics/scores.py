@@ -1,5 +1,6 @@
 """Define what scoring produces. Every score is an unrounded fraction; None means that there was no such object."""
 
+import math
 from typing import Literal, get_args
 
 from rsrepro.records import Record
@@ -11,6 +12,17 @@ ErrorKind = Literal["class", "location", "both", "duplicate", "background", "mis
 
 PROTOCOLS: tuple[ScoringProtocol, ...] = get_args(ScoringProtocol)
 ERROR_KINDS: tuple[ErrorKind, ...] = get_args(ErrorKind)
+
+SIZE_PRESETS: dict[str, dict[str, tuple[float, float]]] = {
+    "coco": {"ap_small": (0, 32), "ap_medium": (32, 96), "ap_large": (96, math.inf)},
+    "ai-tod": {"ap_very_tiny": (2, 8), "ap_tiny": (8, 16), "ap_small": (16, 32), "ap_medium": (32, 64)},
+}
+"""Ranges of object sizes. A size is the square root of a box's area, in pixels of the original image."""
+
+
+def size_metric(low: float, high: float) -> str:
+    """Name the AP50:95 of objects from `low` to `high` pixels, as in "ap_2-8" and "ap_96-inf"."""
+    return f"ap_{low:g}-{high:g}"
 
 
 class Accuracy(Record):

@@ -30,6 +30,7 @@ class Answer(StrEnum):
     """The answers to "does it help?"."""
 
     HELPS = "helps"
+    PROMISING = "promising"  # It would help, had it been the only thing tried and the only look taken.
     HURTS = "hurts"
     NO_WORTHWHILE_EFFECT = "no worthwhile effect"
     UNDECIDED = "undecided"

@@ -1,0 +1,122 @@
+"""Count what a workspace has tried, since the best of many changes looks good by luck alone.
+
+Tries are read from the requests. `carry_tries` keeps them where their requests do not go, as hashes that show nothing
+of a model.
+"""
+
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from typing import Literal
+
+from rsrepro.errors import UserError
+from rsrepro.records import Record, digest, read_checksummed, write_checksummed
+from rsrepro.runs.folder import RunFolder
+from rsrepro.runs.requests import SavedRequest, read_request, request_files
+from rsrepro.studies.recipe import Recipe, differences
+from rsrepro.studies.request import RunSpec
+from rsrepro.studies.study import Study, Table
+from rsrepro.workspace import Workspace
+
+TRIES_FILE = "tries.json"
+
+
+class Try(Record):
+    """One command's asking for a row's gain over its baseline."""
+
+    asked_at: datetime
+    purpose: Literal["test", "screen", "confirm"]
+    dataset: str
+    split_id: str
+    recipe: str  # From `recipe_id`.
+    model: str  # From `change_id`, as is the baseline.
+    baseline: str
+    seeds: tuple[int, ...]
+    is_claim: bool
+    is_scored: bool  # At least one of its runs has a score.
+
+
+class _Carried(Record):
+    tries: tuple[Try, ...]
+
+
+def claims(study: Study, table: Table) -> list[str]:
+    """Return the models that a table sets out to test: the study's full model if it holds that, or else every row."""
+    rows = [row.model for row in table.rows if row.model != table.baseline]
+    if is_control_table(study, table):
+        return [study.proposed]
+    ablation = study.table(study.ablations[0])
+    modules = {module for row in ablation.rows for module in row.modules}
+    full = [row.model for row in ablation.rows if modules and set(row.modules) == modules]
+    # Each value of a sweep is a try of its own, and so is each of several rows that have all the modules.
+    return rows if table.supplementary else [model for model in rows if model in full] or rows
+
+
+def is_control_table(study: Study, table: Table) -> bool:
+    """Say whether a table holds the control or the other readings, beside the model that they stand for."""
+    readings = (model for others in study.readings.values() for model in others)
+    return table.supplementary and not {study.control, *readings}.isdisjoint(row.model for row in table.rows)
+
+
+def recipe_id(recipe: Recipe) -> str:
+    """Hash a recipe. Its precision is left out, since the device decides that."""
+    return digest(recipe.identity() | {"amp": None})
+
+
+def change_id(spec: RunSpec, recipe: Recipe) -> str:
+    """Hash a row's network and what it changes in its study's `recipe`. Names, seeds and splits are left out."""
+    return digest([spec.model.network_identity(), differences(spec.recipe, recipe)])
+
+
+def list_tries(workspace: Workspace) -> list[Try]:
+    """List the tries of every request, and those that were carried here, oldest first."""
+    tries = [each for path in request_files(workspace) for each in _tries_of(workspace, read_request(path))]
+    return _in_order([*_carried(workspace), *tries])
+
+
+def carry_tries(source: Workspace, target: Workspace) -> None:
+    """Keep in `target` what `source` has scored, so that exporting or forgetting a study does not lower the count."""
+    if tries := _in_order([*_carried(target), *(each for each in list_tries(source) if each.is_scored)]):
+        write_checksummed(target.root / TRIES_FILE, _Carried(tries=tuple(tries)), TRIES_FILE)
+
+
+def _carried(workspace: Workspace) -> tuple[Try, ...]:
+    path = workspace.root / TRIES_FILE
+    if carried := read_checksummed(path, _Carried, TRIES_FILE):
+        return carried.tries
+    if path.exists():
+        raise UserError(
+            f"{path} is damaged. It counts the changes that were tried elsewhere, or have been forgotten. Restore it, "
+            "or delete it: answers are then no longer corrected for those changes."
+        )
+    return ()
+
+
+def _in_order(tries: Iterable[Try]) -> list[Try]:
+    return sorted(dict.fromkeys(tries), key=lambda each: (each.asked_at, not each.is_claim))
+
+
+def _tries_of(workspace: Workspace, saved: SavedRequest) -> Iterator[Try]:
+    request, study = saved.request, saved.request.study
+    for dataset, split in request.splits.items():
+        is_claim: dict[tuple[str, str], bool] = {}
+        trained = set(request.models(dataset))
+        for table in (table for table in request.tables if dataset in table.datasets and table.rows):
+            # The control is a harder test of the same claim, and no further try.
+            baseline = study.baseline if is_control_table(study, table) else table.baseline
+            claimed = claims(study, table)
+            for model in (row.model for row in table.rows if row.model in trained and row.model != baseline):
+                is_claim[model, baseline] = is_claim.get((model, baseline), False) or model in claimed
+        for (model, baseline), claimed_anywhere in is_claim.items():
+            runs = (RunFolder.of(workspace, request.run_spec(model, dataset, seed).id) for seed in request.seeds)
+            yield Try(
+                asked_at=getattr(saved, "first_asked_at", None) or saved.asked_at,
+                purpose=getattr(request, "purpose", "test"),
+                dataset=split.dataset,
+                split_id=split.id,
+                recipe=recipe_id(request.recipe),
+                model=change_id(request.run_spec(model, dataset, request.seeds[0]), request.recipe),
+                baseline=change_id(request.run_spec(baseline, dataset, request.seeds[0]), request.recipe),
+                seeds=request.seeds,
+                is_claim=claimed_anywhere,
+                is_scored=any(folder.state() == "done" for folder in runs),
+            )
