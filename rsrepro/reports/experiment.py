@@ -181,17 +181,25 @@ class Experiment:
 
     @cached_property
     def equal_weights(self) -> list[EqualWeights]:
-        """Return each set of different runs that ended with the same weights."""
+        """Return each set of different runs that ended with the same weights.
+
+        A sweep may name the value that a module has anyway, so its rows count only if they equal one another.
+        """
         by_weights: dict[tuple[str, str], list[tuple[str, RunSpec]]] = defaultdict(list)
         for (model, dataset), row in self.rows.items():
             for run in row.done:
                 if run.result and run.result.weights_sha256:
                     by_weights[dataset, run.result.weights_sha256].append((model, run.spec))
-        return [
-            EqualWeights(dataset, [model for model, _ in runs], [spec.seed for _, spec in runs])
-            for (dataset, _), runs in by_weights.items()
-            if len({spec.id for _, spec in runs}) > 1
-        ]
+        main = {row.model for table in self.tables if not table.is_sweep for row in table.rows}
+        sweeps = [{row.model for row in table.rows} for table in self.tables if table.is_sweep]
+        found = []
+        for (dataset, _), runs in by_weights.items():
+            crowded = (sweep for sweep in sweeps if sum(model in sweep for model, _ in runs) > 1)
+            suspects = main.union(*crowded)
+            runs = [(model, spec) for model, spec in runs if model in suspects]
+            if len({spec.id for _, spec in runs}) > 1:
+                found.append(EqualWeights(dataset, [model for model, _ in runs], [spec.seed for _, spec in runs]))
+        return found
 
     def name(self, model: str) -> str:
         """Return the one name that the report calls a model by."""

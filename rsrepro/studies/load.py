@@ -10,9 +10,10 @@ from rsrepro.records import list_mistakes
 from rsrepro.studies.recipe import Recipe, changed
 from rsrepro.studies.registry import ModelRegistry
 from rsrepro.studies.study import Figure, Provenance, SplitRule, Study
-from rsrepro.studies.study_file import StudyFile, read_yaml
+from rsrepro.studies.study_file import StudyFile
 from rsrepro.studies.tables import make_tables
 from rsrepro.workspace import Workspace
+from rsrepro.yaml_reader import read_yaml
 
 PAPERS = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
 

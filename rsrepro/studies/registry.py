@@ -6,12 +6,12 @@ from pathlib import Path
 
 from rsrepro.catalog.built_in import BASELINE, BUILT_IN, END_OF_BACKBONE, LOSS_SLOTS, Entry, find_entries
 from rsrepro.catalog.names import combine, resolve_model
-from rsrepro.catalog.revisions import source_of
-from rsrepro.catalog.spec import Control, Custom, ModelSpec, PlacedModule, RecipeChange, UserBlock, Variant, Weights
-from rsrepro.catalog.user_code import default_of, find_class, read_code
+from rsrepro.catalog.spec import Control, Custom, ModelSpec, RecipeChange, UserBlock, Variant, Weights
+from rsrepro.catalog.user_code import find_class, read_code
 from rsrepro.catalog.yaml_config import stock_layers
 from rsrepro.errors import UserError, within
 from rsrepro.files import file_sha256
+from rsrepro.records import digest
 from rsrepro.studies.recipe import Recipe, Value, changed
 from rsrepro.studies.study import Row
 from rsrepro.studies.study_file import GivenModule, StudyFile
@@ -34,6 +34,7 @@ class ModelRegistry:
         self.modules: dict[str, str] = {}
         self.models: dict[str, ModelSpec] = {}
         self._folder = folder
+        self._given: dict[str, GivenModule] = {}
         with within("code"):
             self._code = [path for name in file.code for path in _python_files(self._path(name))]
         with within("weights"):
@@ -106,18 +107,22 @@ class ModelRegistry:
         return self.with_modules(model, [name])
 
     def with_option(self, model: ModelSpec, module: str, key: str, value: object) -> ModelSpec:
-        """Return a model in which one option of a module is changed."""
-        part = self.custom.get(module) or _variant(module, module, GivenModule())
-        if not isinstance(part, PlacedModule):
-            raise UserError(f"{module} has no options.")
-        entry = part.entry()
-        python_module, _, attribute = entry.source.partition(":")
-        source = part.source if isinstance(part, UserBlock) else source_of(python_module)
-        if value == entry.options.get(key, default_of(source, attribute, key)):
-            return model  # Its runs are those of the model as it is.
+        """Return a model in which a module has another place, or another value of one option.
+
+        Only a value that the study has written is known to be the model's own. A class's default is not, since the
+        builder offers some options itself.
+        """
+        given = self._given[module]
+        if given.settings:
+            raise UserError(f"{module} has no options. To vary a recipe value, sweep its key alone.")
+        own, varied = (self._read_module(module, each) for each in (given, given.changed(key, value)))
+        if digest(own.identity()) == digest(varied.identity()):  # Unlike ==, this tells true from 1.
+            return model
         name, label = f"{module}-{_tag(key, value)}", f"{self.modules[module]} ({key}={value})"
-        options = {**part.options, key: value}
-        self.custom[name] = part.model_copy(update={"name": name, "label": label, "options": options})
+        part = varied.model_copy(update={"name": name, "label": label})
+        if self.custom.setdefault(name, part) != part:  # Values such as "Max" and "max" would share a name.
+            name += f"-{digest(value)[:4]}"
+            self.custom[name] = part.model_copy(update={"name": name})
         others = [each for each in model.parts if each.name != module]
         return combine([*others, self.custom[name].entry()], self.custom, model.name)
 
@@ -134,6 +139,7 @@ class ModelRegistry:
         if modules[0].name in self.modules:
             raise UserError(f"{modules[0].name} is listed twice.")
         self.modules[modules[0].name] = given.label or modules[0].label
+        self._given[modules[0].name] = given
 
     def _read_module(self, name: str, given: GivenModule) -> Custom:
         """Read a module that sets recipe values, is a class of the user's, or is a variant of a built-in one."""

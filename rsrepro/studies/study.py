@@ -84,6 +84,10 @@ class Table(Record):
     supplementary: bool = False  # The table of the control or of a sweep.
 
     @property
+    def is_sweep(self) -> bool:
+        return self.supplementary and self.title.startswith("Sweep of ")
+
+    @property
     def baseline_row(self) -> Row:
         return next(row for row in self.rows if row.model == self.baseline)
 

@@ -1,12 +1,8 @@
-"""Read a study file, and define what it may hold."""
+"""Define what a study file may hold."""
 
 import re
-from collections.abc import Hashable
-from contextlib import suppress
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import yaml
 from pydantic import (
     BeforeValidator,
     Field,
@@ -15,6 +11,7 @@ from pydantic import (
     PositiveInt,
     StrictInt,
     StringConstraints,
+    ValidationError,
     field_validator,
     model_validator,
 )
@@ -22,62 +19,14 @@ from pydantic import (
 from rsrepro.catalog.built_in import SITES, Edit, Site, Slot
 from rsrepro.errors import UserError, unknown
 from rsrepro.metrics.scores import ScoringProtocol
-from rsrepro.records import Record
+from rsrepro.records import Record, list_mistakes
 from rsrepro.studies.study import USUAL_COLUMNS, Figure, Metric, Provenance, Setting, TableKind
-
-_WORDS = dict.fromkeys(("true", "yes"), True) | dict.fromkeys(("false", "no"), False) | dict.fromkeys(("null", "~", ""))
+from rsrepro.yaml_reader import typed
 
 Design = Literal["factorial", "one-at-a-time", "cumulative"]
 Number = Annotated[str, StringConstraints(pattern=r"^[0-9]{1,9}(\.[0-9]{1,9})?$")]
 FileSafe = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$", max_length=80)]
-_NOTHING = ("", "~", "null")
-
-
-class _Unquoted(str):
-    """A scalar that stood without quotes, and so may be a number or a truth value."""
-
-
-class _TextLoader(yaml.BaseLoader):
-    """A loader that leaves scalars as text for the schema, so that 84.0 keeps its digits and 1e-3 is a number."""
-
-    def construct_scalar(self, node: yaml.ScalarNode) -> str:
-        text = super().construct_scalar(node)
-        return text if node.style else _Unquoted(text)
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        mapping = super().construct_mapping(node, deep)
-        seen = set()
-        for key, _ in node.value:
-            if key.value in seen:  # PyYAML would keep the last without a word.
-                raise yaml.MarkedYAMLError(problem=f"the key {key.value!r} is repeated", problem_mark=key.start_mark)
-            seen.add(key.value)
-        return mapping
-
-
-def read_yaml(path: Path) -> object:
-    """Read a study file, with every scalar as text."""
-    try:
-        with path.open("rb") as file:
-            return yaml.load(file, _TextLoader)
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-    except (yaml.YAMLError, RecursionError) as error:
-        raise UserError(f"{path} is not valid YAML in UTF-8: {error}") from None
-
-
-def typed(content: object) -> object:
-    """Give unquoted scalars their types, for content that has no schema."""
-    match content:
-        case dict():
-            return {key: typed(value) for key, value in content.items()}
-        case list():
-            return [typed(item) for item in content]
-        case _Unquoted():
-            for convert in (int, float):
-                with suppress(ValueError):
-                    return convert(content)
-            return _WORDS.get(content.lower(), str(content))
-    return content
+_PLACES = {"slot", "replace", "insert_after"}
 
 
 class FileRecord(Record):
@@ -92,7 +41,14 @@ class FileRecord(Record):
         keys = [field.alias or name for name, field in cls.model_fields.items()]
         if mistakes := [unknown("key", key, keys) for key in content if key not in keys]:
             raise ValueError(" ".join(mistakes))
-        return {key: value for key, value in content.items() if value not in _NOTHING}
+        return {key: value for key, value in content.items() if not _is_nothing(key, value)}
+
+
+def _is_nothing(key: str, value: object) -> bool:
+    """Tell a key that has no value. A label or a class may be called None."""
+    if key in ("label", "baseline_label", "class", "heading", "title"):
+        return value in ("", "~", "null")
+    return value == "" or (isinstance(value, str) and typed(value) is None)
 
 
 def _or_bare(key: str) -> BeforeValidator:
@@ -152,10 +108,23 @@ class GivenModule(FileRecord):
     def layers(self) -> tuple[int | str, ...]:
         return self.replace or self.insert_after
 
+    def changed(self, key: str, value: object) -> "GivenModule":
+        """Return the module with another place, or with another value of an option."""
+        if key in self.options or key not in (*_PLACES, "sites"):
+            return self.model_copy(update={"options": {**self.options, key: value}})
+        if value in ([], ""):
+            raise UserError("A value is empty.")
+        kept = self.model_fields_set - {key, *(_PLACES if key in _PLACES else ())}
+        content = {GivenModule.model_fields[name].alias or name: getattr(self, name) for name in kept}
+        try:
+            return GivenModule.model_validate(content | {key: [value] if type(value) is int else value})
+        except ValidationError as error:
+            raise UserError(list_mistakes(error)) from None
+
     @model_validator(mode="after")
     def _is_one_edit(self) -> "GivenModule":
         given = self.model_fields_set
-        if len(given & {"slot", "replace", "insert_after"}) > 1:
+        if len(given & _PLACES) > 1:
             raise ValueError("A module has one place. Give only one of slot, replace and insert_after.")
         if "settings" in given and (given - {"settings", "label"} or not self.settings):
             raise ValueError("`set` needs recipe values, and only a label beside it. Make the rest another module.")

@@ -138,7 +138,7 @@ def make_loss(alpha, gamma):
 @pytest.fixture
 def study(tmp_path):
     """Build the last row of a study, given as the text of its file."""
-    from rsrepro.studies.study_file import read_yaml
+    from rsrepro.yaml_reader import read_yaml
 
     (tmp_path / "blocks.py").write_text(BLOCKS, encoding="utf-8")
 

@@ -145,20 +145,36 @@ def test_a_row_cannot_turn_on_half_precision_where_there_is_none():
     assert not request.without_amp().run_spec("yolov8n+half", "scenes", 96).recipe.amp
 
 
-def test_a_sweep_has_a_row_for_each_value_and_trains_none_twice():
+def test_a_sweep_trains_each_value_as_written_and_reuses_only_the_studys_own():
     request, runs = specs("""
         modules:
           a: {insert_after: 9, file: blocks.py, class: Attention}
-          nwd: NWD
+          nwd: {options: {constant: 12.8}}
         sweep: {a.reduction: [4, 8, 16], nwd.constant: [12.8, 30], lr0: [0.001, 1e-2]}
     """)
     _, reduction, constant, rate = request.tables
-    options = [[part.options for part in runs[row.model].model.custom] for row in reduction.rows]
-    assert options == [[], [{"reduction": 4}], [{}], [{"reduction": 16}]]
+    options = [[part.options for part in runs[row.model].model.custom[:1]] for row in reduction.rows]
+    assert options == [[], [{"reduction": 4}], [{"reduction": 8}], [{"reduction": 16}]]
     assert constant.rows[1].model == "yolov8n+a+nwd"
     assert [runs[row.model].recipe.lr0 for row in rate.rows] == [0.001, 0.01]
     assert runs[rate.baseline].id == runs["yolov8n+a+nwd"].id
-    assert len(request.run_specs()) == 4 + 2 + 1 + 1
+    assert len(request.run_specs()) == 4 + 3 + 1 + 1
+
+
+def test_a_sweep_may_vary_a_modules_place():
+    request, runs = specs("""
+        modules:
+          a: {insert_after: 9, file: blocks.py, class: Attention, options: {reduction: 4}}
+          se: SE
+        design: one-at-a-time
+        sweep: {a.insert_after: [4, 9, [4, 6], C2f], se.insert_after: [4, 6]}
+    """)
+    ours, built_in = ([runs[row.model].model.modules[0] for row in table.rows[1:]] for table in request.tables[1:])
+    assert [(each.layers, each.options) for each in ours] == [
+        (layers, {"reduction": 4}) for layers in [(4,), (9,), (4, 6), ("C2f",)]
+    ]
+    assert ours[1].name == "a"
+    assert [(each.edit, each.layers) for each in built_in] == [("insert_after", (4,)), ("insert_after", (6,))]
 
 
 @pytest.mark.parametrize("words", [["--seed", 7, 0], ["--seed=7", "--seed", 0], ["--seed", "0,7,7"]])
