@@ -92,7 +92,7 @@ def mirrored_split(workspace: Workspace) -> str:
         classes=data.classes,
         **subset_counts(subsets, len(data.classes)),
     )
-    save_split(workspace, Split(info, data.root, *subsets), Location(data.root, data.root, {}), "")
+    save_split(workspace, [Split(info, data.root, *subsets)], Location(data.root, data.root, {}))
     return info.id
 
 

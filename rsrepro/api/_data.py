@@ -19,6 +19,7 @@ def split(
     *,
     ratio: Sequence[int] = SPLIT_RATIO,
     seed: int = SPLIT_SEED,
+    folds: int = 1,
     official: bool = False,
     lists: AnyPath | None = None,
     per_image: bool = False,
@@ -36,6 +37,7 @@ def split(
         source: Its folder, archive or label file. By default it is looked for under $RSREPRO_DATA or ./datasets.
         ratio: Training to validation, such as (7, 3), or with a test subset, such as (8, 1, 1).
         seed: Chooses among the balanced splits.
+        folds: Divide all but any test subset into this many folds. A run validates on the fold `seed % folds`.
         official: Keep the dataset's own lists.
         lists: A folder whose train.txt, val.txt and any test.txt to keep.
         per_image: Divide the images one by one, as the papers do, although some show the same ground.
@@ -55,6 +57,7 @@ def split(
         None if source is None else Path(source),
         ratio=ratio,
         seed=seed,
+        folds=folds,
         official=official,
         lists=None if lists is None else Path(lists),
         per_image=per_image,

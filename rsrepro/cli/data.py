@@ -11,7 +11,7 @@ from rsrepro.cli.common import ProtocolName, WorkspaceOption, console, progress_
 from rsrepro.cli.runs import print_merged
 from rsrepro.cli.trained import CheckpointOption, SeedOption, SplitOption
 from rsrepro.errors import UserError
-from rsrepro.utils import SPLIT_RATIO, SPLIT_SEED
+from rsrepro.utils import SPLIT_RATIO, SPLIT_SEED, listed
 from rsrepro.workspace import DEFAULT_WORKSPACE, Workspace
 
 if TYPE_CHECKING:
@@ -41,6 +41,9 @@ def split(
         str, typer.Option(metavar="A:B[:C]", help="Training to validation, and to test if you want a test set.")
     ] = _DEFAULT_RATIO,
     seed: Annotated[int, typer.Option(help="Chooses among the balanced splits.")] = SPLIT_SEED,
+    folds: Annotated[
+        int, typer.Option(metavar="K", help="Make K folds, such as 3. A run validates on the fold of its seed.")
+    ] = 1,
     official: Annotated[bool, typer.Option("--official", help="Keep the dataset's own lists.")] = False,
     lists: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="Keep the train.txt, val.txt and any test.txt in this folder.")
@@ -73,6 +76,7 @@ def split(
             source,
             ratio=terms,
             seed=seed,
+            folds=folds,
             official=official,
             lists=lists,
             per_image=per_image,
@@ -90,8 +94,10 @@ def _sizes_in_words(info: "SplitInfo") -> str:
     """Write the subsets' sizes, as in "640 training, 80 validation and 80 test"."""
     from rsrepro.splits.info import SUBSET_WORDS
 
-    *others, last = (f"{size:,} {SUBSET_WORDS[name]}" for name, size in info.sizes.items())
-    return f"{', '.join(others)} and {last}"
+    if info.folds:
+        test = f"{info.test_images:,} test images, and " if info.test_images else ""
+        return f"{test}{info.fold_count} folds of {listed(f'{fold.val_images:,}' for fold in info.folds)}"
+    return listed(f"{size:,} {SUBSET_WORDS[name]}" for name, size in info.sizes.items())
 
 
 def _numbers(text: str, separator: str, counts: tuple[int, ...], usage: str) -> tuple[int, ...]:
@@ -104,7 +110,7 @@ def _numbers(text: str, separator: str, counts: tuple[int, ...], usage: str) -> 
 def _print_split(made: "MadeSplit", workspace: Workspace) -> None:
     from rsrepro.splits.store import NOTES_FILE, SHEET_FILE
 
-    info, dataset = made.split.info, made.dataset
+    info, dataset = made.info, made.dataset
     console.print(f"Read {len(dataset.samples):,} images with {dataset.format} labels from {dataset.root}")
     console.print(_balance_table(made), soft_wrap=False)
     for what, places in dataset.notes.items():
@@ -132,18 +138,20 @@ def _balance_table(made: "MadeSplit") -> "Table":
 
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     table.add_column("Class", overflow="fold")
-    for what in ("Objects", "Scenes" if made.split.info.tiling else "Images"):
-        for heading in (f"{what}\ntrain", *list(made.split.subsets)[1:], "train %"):
+    info = made.info
+    names = [f"fold {fold.fold}" for fold in info.folds] or ["train", "val"]
+    names += ["test"] * bool(info.test_images) + ["train %"] * (not info.folds)
+    for what in ("Objects", "Scenes" if info.tiling else "Images"):
+        for heading in (f"{what}\n{names[0]}", *names[1:]):
             table.add_column(heading, justify="right", no_wrap=True)
     for row in (*made.balance, made.total):
         if row is made.total:
             table.add_section()
         cells = []
         for counts in (row.objects, row.images):
-            cells += [
-                *(f"{count:,}" for count in counts),
-                f"{100 * counts[0] / sum(counts):.1f}" if any(counts) else "-",
-            ]
+            cells += [f"{count:,}" for count in counts]
+            if not info.folds:
+                cells.append(f"{100 * counts[0] / sum(counts):.1f}" if any(counts) else "-")
         table.add_row(Text(row.name), *cells)
     return table
 
@@ -164,7 +172,7 @@ def export(
     workspace: WorkspaceOption = DEFAULT_WORKSPACE,
 ) -> None:
     """Write results to publish, a split, or an ONNX model."""
-    from rsrepro.splits.info import find_split
+    from rsrepro.splits.info import find_fold
 
     if sum(map(bool, (results_only, yolo, coco, onnx))) != 1:
         raise UserError("Say what to export with one of --results-only, --yolo SPLIT, --coco SPLIT and --onnx RUN.")
@@ -180,7 +188,7 @@ def export(
         layout: Literal["yolo", "coco"] = "yolo" if yolo else "coco"
         with progress_bar() as on_progress:
             written = api.export_split(name, layout, output, workspace=workspace, on_progress=on_progress)
-        console.print(f"Wrote {written}: {_sizes_in_words(find_split(opened, name))} images.")
+        console.print(f"Wrote {written}: {_sizes_in_words(find_fold(opened, name))} images.")
     else:
         folder = output.expanduser() if output else opened.exports / "results"
         with progress_bar() as on_progress:

@@ -30,7 +30,7 @@ _SPARE = 16  # Most of the smallest moves repeat a group, or one another.
 
 
 def divide(objects: Counts, groups: Counts, ratio: Sequence[int], seed: int, *, thorough: bool = True) -> Counts:
-    """Divide images among two or three subsets.
+    """Divide images among two or more subsets.
 
     Args:
         objects: The counts of objects, of shape (images, classes).
@@ -40,12 +40,12 @@ def divide(objects: Counts, groups: Counts, ratio: Sequence[int], seed: int, *, 
         thorough: Go on with a slower search where the tabu search misses a balance.
 
     Returns:
-        For each image, 0 for training, 1 for validation or 2 for test.
+        For each image, the place of its subset in `ratio`. The first is training, which gets what cannot be divided.
     """
     counts = _per_group(objects, groups)
     shares = [Fraction(term, sum(ratio)) for term in ratio]
     quotas = None
-    if len(ratio) == 3:
+    if len(ratio) > 2:
         quotas = np.array([_apportion(total, shares) for total in counts.sum(axis=0)[: 1 + objects.shape[1]].tolist()])
     subsets = np.zeros(len(counts), np.int64)
     # Each further subset is taken out of what is still training, where there is most to choose from.
@@ -57,6 +57,14 @@ def divide(objects: Counts, groups: Counts, ratio: Sequence[int], seed: int, *, 
         search = _Search(counts[pool], objects.shape[1], share, seed, None if quotas is None else quotas[:, subset])
         subsets[pool[~search.run(thorough)]] = subset
     return subsets[groups]
+
+
+def divide_into_folds(objects: Counts, groups: Counts, is_test: NDArray[np.bool_], folds: int, seed: int) -> Counts:
+    """Return each image's fold, or `folds` for a test image. The other arguments are those of `divide`."""
+    numbers = np.full(len(objects), folds)
+    renumbered = np.unique(groups[~is_test], return_inverse=True)[1]
+    numbers[~is_test] = divide(objects[~is_test], renumbered, [1] * folds, seed)
+    return numbers
 
 
 def choose_training(objects: Counts, groups: Counts, share: Fraction, seed: int) -> NDArray[np.bool_]:
@@ -217,7 +225,7 @@ class _Search:
         return self.counts[groups] * np.where(self.training[groups], -1, 1)[:, None]
 
     def _keeps_classes(self, moves: Counts, partner_moves: Counts) -> NDArray[np.bool_]:
-        """Mark the exchanges in which a side's last holder of a class leaves only in return for another."""
+        """Allow only the exchanges that keep each class in both subsets."""
         lost = (moves[:, self.primary] != 0) & self._one_sided(self.sums + moves)
         return lost.astype(float) @ (partner_moves[:, self.primary] == 0).T.astype(float) == 0
 

@@ -16,7 +16,7 @@ from rsrepro.datasets.files import map_in_threads
 from rsrepro.datasets.images import encode_png, inspect_image, read_image
 from rsrepro.datasets.record import Sample
 from rsrepro.errors import UserError
-from rsrepro.splits.info import Subset, check_name, find_split
+from rsrepro.splits.info import Subset, check_name, find_fold, fold_folder
 from rsrepro.splits.split import Split
 from rsrepro.splits.store import load_location, load_split, verify_content
 from rsrepro.utils import OnProgress, silent
@@ -26,14 +26,20 @@ from rsrepro.workspace import Workspace
 def export_split(
     workspace: Workspace, name: str, layout: Literal["yolo", "coco"], folder: Path | None, on_progress: OnProgress
 ) -> Path:
-    """Write the split of this name, by default under exports/. Return the path to give to other tools."""
+    """Write the split of this name, with a folder for each fold. Return the path to give to other tools."""
     if layout not in ("yolo", "coco"):
         raise UserError(f"A split is exported as 'yolo' or 'coco', not {layout!r}.")
-    info = find_split(workspace, name)
+    info = find_fold(workspace, name)
     check_name(info.name)
     write = export_yolo if layout == "yolo" else export_coco
-    folder = folder or workspace.exports / f"{info.name}-{layout}"
-    return write(workspace, load_split(workspace, info.id), folder, on_progress)
+    folder = folder or workspace.exports / "-".join(filter(None, (info.name, fold_folder(info), layout)))
+    if not info.folds:
+        return write(workspace, load_split(workspace, info.id), folder, on_progress)
+    folds = [load_split(workspace, fold.id) for fold in info.folds]
+    with _new_folder(workspace, folds[0], folder, on_progress) as scratch:
+        for number, fold in enumerate(folds):
+            write(workspace, fold, scratch / fold_folder(info.folds[number]), on_progress)
+    return folder
 
 
 def export_yolo(workspace: Workspace, split: Split, folder: Path, on_progress: OnProgress = silent) -> Path:

@@ -1,8 +1,11 @@
 """Describe, list and find a workspace's splits. This is quick, because it reads no labels."""
 
+import math
 import re
 import shlex
+from collections.abc import Sequence
 from contextlib import suppress
+from itertools import zip_longest
 from pathlib import Path
 from typing import Literal
 
@@ -11,7 +14,7 @@ from pydantic import ValidationError
 from rsrepro.datasets.record import Pixels
 from rsrepro.errors import UserError
 from rsrepro.records import Record
-from rsrepro.utils import SPLIT_RATIO, SPLIT_SEED
+from rsrepro.utils import SPLIT_RATIO, SPLIT_SEED, listed
 from rsrepro.workspace import Workspace
 
 Subset = Literal["train", "val", "test"]
@@ -19,6 +22,7 @@ SUBSETS: tuple[Subset, ...] = ("train", "val", "test")
 SUBSET_WORDS: dict[Subset, str] = {"train": "training", "val": "validation", "test": "test"}
 
 INFO_FILE = "info.json"
+NEAR_RATIO = 0.05  # A subset may miss its size by this share of it, and the split still goes by its ratio.
 
 
 class Overlap(Record):
@@ -36,7 +40,7 @@ class SplitInfo(Record):
     name: str
     dataset: str  # The name of a known dataset, or the user's own.
     kind: Literal["balanced", "official", "lists"]
-    ratio: tuple[int, int] | tuple[int, int, int]  # Counts of images, unless the split is balanced.
+    ratio: tuple[int, int] | tuple[int, int, int]  # As it was asked for. Counts of images, unless it is balanced.
     seed: int
     partial: bool  # Some of the published dataset is missing.
     synthetic: bool
@@ -54,6 +58,42 @@ class SplitInfo(Record):
     grouped: bool = False  # Images of the same ground were kept in one subset.
     overlap: Overlap | None = None  # Format 1 did not look for it.
     pooled: bool = False  # The dataset's own lists were pooled and divided anew.
+    independent: bool = False  # The user stated that each image is a sample of its own, so no overlap was looked for.
+    groups_id: str | None = None  # A hash of the user's own groups, if there were any.
+    fold_count: int = 1  # In a split with folds, and in each of its folds.
+    fold: int | None = None  # Which fold this is, counting from 0.
+    # A split with folds has no samples of its own. Its counts are those of one fold: the first with the most overlap.
+    folds: tuple["SplitInfo", ...] = ()
+
+    @property
+    def each_fold(self) -> tuple["SplitInfo", ...]:
+        """Return the splits that runs train on: the folds, or else this split itself."""
+        return self.folds or (self,)
+
+    def for_seed(self, seed: int) -> "SplitInfo":
+        """Return the split that a run with this seed trains on."""
+        return self.each_fold[seed % len(self.each_fold)]
+
+    @property
+    def reached_ratio(self) -> tuple[int, ...]:
+        """Return the ratio to state: the one that was aimed at, or the counts of images if those are not near it."""
+        sizes = tuple(self.sizes.values())
+        aim: tuple[int, ...] = self.ratio
+        if self.kind != "balanced":
+            return sizes
+        if self.fold_count > 1:
+            pool = sum(aim[:2])
+            aim = lowest_terms([pool * (self.fold_count - 1), pool, *(self.fold_count * term for term in aim[2:])])
+        # A tiled split divided its scenes, and its counts are of tiles.
+        return aim if self.tiling or is_near(sizes, aim, NEAR_RATIO) else sizes
+
+    def has_same_images(self, other: "SplitInfo") -> bool:
+        """Tell whether two splits divide the same labelled images, by their totals, which every record has."""
+        return self._totals() == other._totals()
+
+    def _totals(self) -> tuple[int, list[int]]:
+        objects = zip_longest(self.train_objects, self.val_objects, self.test_objects, fillvalue=0)
+        return sum(self.sizes.values()), sorted(map(sum, objects))
 
     @property
     def sizes(self) -> dict[Subset, int]:
@@ -68,7 +108,17 @@ class SplitInfo(Record):
     @property
     def per_image(self) -> bool:
         """Tell whether images were divided one by one, as the papers do and as format 1 did."""
-        return self.kind == "balanced" and not self.grouped
+        return self.kind == "balanced" and not self.grouped and not self.independent
+
+
+def lowest_terms(ratio: Sequence[int]) -> tuple[int, ...]:
+    return tuple(term // math.gcd(*ratio) for term in ratio)
+
+
+def is_near(sizes: Sequence[int], ratio: Sequence[int], tolerance: float) -> bool:
+    """Tell whether each subset is within one image of its share, or within `tolerance` times that share."""
+    shares = (sum(sizes) * term / sum(ratio) for term in ratio)
+    return all(abs(size - share) <= max(1, tolerance * share) for size, share in zip(sizes, shares, strict=False))
 
 
 def check_name(name: str) -> None:
@@ -103,6 +153,24 @@ def find_split(workspace: Workspace, name: str) -> SplitInfo:
     return found[0]
 
 
+def find_fold(workspace: Workspace, name: str) -> SplitInfo:
+    """Return the split of a name, or one of its folds if the name is written NAME/fold-N."""
+    name, slash, folder = name.partition("/")
+    info = find_split(workspace, name)
+    if not slash:
+        return info
+    folds = {fold_folder(fold): fold for fold in info.folds}
+    if folder not in folds:
+        others = f"Its folds are {listed(folds)}." if folds else "It has no folds."
+        raise UserError(f"The split {info.name} has no {folder!r}. {others}")
+    return folds[folder]
+
+
+def fold_folder(info: SplitInfo) -> str:
+    """Return the folder of a split's lists, relative to the folder of its name."""
+    return "" if info.fold is None else f"fold-{info.fold}"
+
+
 def current_info(workspace: Workspace, name: str) -> SplitInfo | None:
     """Return the split that a name stands for now, or None if there is none or its record is damaged."""
     with suppress(OSError, UserError):
@@ -129,9 +197,11 @@ def read_info(file: Path) -> SplitInfo:
 def split_command(info: SplitInfo) -> str:
     """Write the command that makes this split again."""
     options = {"official": ["--official"], "lists": ["--lists", "FOLDER"], "balanced": []}[info.kind]
-    if info.kind == "balanced" and info.ratio != SPLIT_RATIO:
+    if info.fold_count > 1 and info.kind != "lists":
+        options += ["--folds", str(info.fold_count)]
+    if info.kind == "balanced" and info.ratio != SPLIT_RATIO and (info.fold_count == 1 or info.test_images):
         options += ["--ratio", ":".join(map(str, info.ratio))]
-    if info.kind == "balanced" and info.seed != SPLIT_SEED:
+    if info.seed != SPLIT_SEED:
         options += ["--seed", str(info.seed)]
     if info.per_image:
         options += ["--per-image"]

@@ -1,40 +1,49 @@
 """Make a split from start to end: read a dataset, group its images, divide them, and store the result."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, compress, count, takewhile
 from pathlib import Path
 
 import numpy as np
 
 from rsrepro.datasets import tiles
 from rsrepro.datasets.known import KNOWN
-from rsrepro.datasets.parts import listed_subsets, official_subsets
+from rsrepro.datasets.parts import SubsetNumbers, listed_subsets, official_subsets
 from rsrepro.datasets.read import read_dataset
-from rsrepro.datasets.record import Dataset
+from rsrepro.datasets.record import Dataset, Sample
 from rsrepro.datasets.sources import download as download_archive
 from rsrepro.datasets.sources import locate
 from rsrepro.errors import UserError
 from rsrepro.splits import review
-from rsrepro.splits.balance import divide
+from rsrepro.splits.balance import divide, divide_into_folds
 from rsrepro.splits.features import ImageFile
 from rsrepro.splits.groups import equal_keys, group_numbers, in_earlier_subset, same_bytes, same_source
-from rsrepro.splits.info import SUBSETS, Overlap, SplitInfo, check_name, current_info, default_name
+from rsrepro.splits.info import Overlap, SplitInfo, check_name, current_info, default_name, lowest_terms
 from rsrepro.splits.overlap import Match, same_pixels
-from rsrepro.splits.split import Split, Subsets, alphabetical, count_objects, in_content_order, split_id, subset_counts
-from rsrepro.splits.store import Location, follow_dataset, save_split
+from rsrepro.splits.split import (
+    Split,
+    alphabetical,
+    count_objects,
+    in_content_order,
+    join_folds,
+    split_id,
+    subset_counts,
+)
+from rsrepro.splits.store import NOTES_FILE, SHEET_FILE, Location, follow_dataset, save_split
 from rsrepro.utils import SPLIT_RATIO, SPLIT_SEED, OnProgress, listed, silent
 from rsrepro.workspace import Workspace
 
 _MAX_RATIO_TERM = 10_000
+_MAX_FOLDS = 10
 
 
 @dataclass(frozen=True)
 class MadeSplit:
     """A new split, with all that `rsrepro split` prints about it."""
 
-    split: Split
+    info: SplitInfo
+    split: Split  # Its samples. Where it has folds, these are the first fold's.
     dataset: Dataset
     balance: tuple[review.ClassBalance, ...]  # In a tiled split, this counts whole scenes.
     total: review.ClassBalance
@@ -50,6 +59,7 @@ def make_split(
     *,
     ratio: Sequence[int] = SPLIT_RATIO,
     seed: int = SPLIT_SEED,
+    folds: int = 1,
     official: bool = False,
     lists: Path | None = None,
     per_image: bool = False,
@@ -67,6 +77,7 @@ def make_split(
         source: The dataset's folder, archive, YAML or JSON. None looks in the usual places.
         ratio: Training to validation, or training to validation to test.
         seed: Chooses among the balanced splits.
+        folds: Divide all but any test subset into this many folds, each of which validates in turn.
         official: Keep the dataset's own lists.
         lists: A folder of lists to keep.
         per_image: Divide the images one by one, although some may show the same ground.
@@ -82,7 +93,7 @@ def make_split(
     dataset = dataset.lower() if dataset.lower() in KNOWN else dataset
     name = default_name(dataset, official) if name is None else name
     check_name(name)
-    _check_options(tuple(ratio), seed, {"--official": official, "--lists": lists, "--per-image": per_image})
+    _check_options(tuple(ratio), seed, folds, {"--official": official, "--lists": lists, "--per-image": per_image})
     if download and source:
         raise UserError("Give --source or --download, not both.")
     if download:
@@ -96,10 +107,10 @@ def make_split(
     if official:
         given = official_subsets(samples, data)
     elif lists:
-        given = listed_subsets(samples, data, Path(lists).expanduser(), tiled)
+        given, folds = _follow_lists(samples, data, Path(lists).expanduser(), tiled)
     if given:
         samples = [sample for sample in samples if sample in given]
-    grouped = not (given or per_image)
+    grouped = not (lists or per_image or (official and folds == 1))
 
     # Byte-identical images, and the scenes of a known dataset that comes tiled, are never parted.
     inseparable = same_bytes(samples)
@@ -112,49 +123,83 @@ def make_split(
     groups = group_numbers(len(samples), links)
 
     kept_together = group_numbers(len(samples), inseparable) if per_image else groups
+    objects = count_objects(samples, len(data.classes))[:, alphabetical(data.classes)]
     if given:
         numbers = np.array([given[sample] for sample in samples])
+    elif folds > 1 and len(ratio) == 2:
+        numbers, ratio = np.zeros(len(samples), np.int64), (folds - 1, 1)
     else:
-        objects = count_objects(samples, len(data.classes))[:, alphabetical(data.classes)]
         # A two-way split per image must stay the one that rsrepro 0.1 made, which had no thorough search.
         numbers = divide(objects, kept_together, ratio, seed, thorough=not (per_image and len(ratio) == 2))
-    division = review.Division(data, samples, numbers, kept_together)
-    _require_objects(division, 2 if given else len(ratio), has_groups=grouped and len(links) > len(inseparable))
+    if folds > 1 and not lists:
+        # The test subset is the one that the same command gives without folds.
+        is_test = np.array([data.parts[sample.path] == "test" for sample in samples]) if official else numbers == 2
+        numbers = divide_into_folds(objects, kept_together, is_test, folds, seed)
+    aim = () if lists or (official and folds == 1) else (1,) * folds if folds > 1 else lowest_terms(ratio)
+    division = review.Division(data, samples, numbers, kept_together, aim, folds)
+    least_subsets = max(folds, 2) + (not given and len(ratio) == 3)
+    _require_objects(division, least_subsets, has_groups=grouped and len(links) > len(inseparable))
     pairs = review.pairs_to_show(matches, by_name_or_bytes, numbers)
-    _, val_seen, test_seen = np.bincount(numbers[in_earlier_subset(numbers, links)], minlength=3).tolist()
 
-    subsets, location = division.subsets, Location(data.root, data.root, data.label_sha256)
+    pieces, location = [[sample] for sample in samples], Location(data.root, data.root, data.label_sha256)
     if tiled:
-        subsets, location = _cut_into_tiles(workspace, division, on_progress)
+        pieces, location = _cut_into_tiles(workspace, division, on_progress)
     tiling = (tiles.TILE_PX, tiles.OVERLAP_PX) if tiled else None
-    info = SplitInfo(
-        id=split_id(data.classes, subsets, tiling, data.pixels),
-        name=name,
-        dataset=dataset,
-        kind="official" if official else "lists" if lists else "balanced",
-        ratio=division.total.images if given else [term // math.gcd(*ratio) for term in ratio],
-        seed=seed,
-        partial=review.why_partial(data) is not None,
-        synthetic=data.synthetic,
-        classes=data.classes,
-        tiling=tiling,
-        oriented=data.oriented,
-        pixels=data.pixels,
-        grouped=grouped,
-        overlap=Overlap(val_images=val_seen, test_images=test_seen, pairs=len(pairs)),
-        pooled=not given and len(set(data.parts.values())) > 1,
-        **subset_counts(subsets, len(data.classes)),
-    )
-    group_of = dict(zip(samples, groups.tolist(), strict=True))
-    group_of = {sample: group_of[sample.scene or sample] for sample in chain(*subsets)}
-    made = _review(workspace, Split.of(info, location.root, subsets, group_of), division)
-    sheet = review.draw_sheet(images, pairs, numbers) if pairs else None
-    save_split(workspace, made.split, location, _notes_text(made, division, pairs), sheet)
+    group_of = {piece: group for each, group in zip(pieces, groups.tolist(), strict=True) for piece in each}
+    splits = []
+    for fold, subset_numbers in enumerate(division.each_fold):
+        sizes = np.bincount(subset_numbers).tolist()
+        subsets = [list(chain(*compress(pieces, subset_numbers == number))) for number in range(len(sizes))]
+        seen = np.bincount(subset_numbers[in_earlier_subset(subset_numbers, links)], minlength=3).tolist()
+        info = SplitInfo(
+            id=split_id(data.classes, subsets, tiling, data.pixels),
+            name=name,
+            dataset=dataset,
+            kind="official" if official else "lists" if lists else "balanced",
+            ratio=sizes if given else lowest_terms(ratio),
+            seed=seed,
+            partial=review.why_partial(data) is not None,
+            synthetic=data.synthetic,
+            classes=data.classes,
+            tiling=tiling,
+            oriented=data.oriented,
+            pixels=data.pixels,
+            grouped=grouped,
+            overlap=Overlap(val_images=seen[1], test_images=seen[2], pairs=len(pairs)),
+            pooled=not given and len(set(data.parts.values())) > 1,
+            fold_count=folds,
+            fold=fold if folds > 1 else None,
+            **subset_counts(subsets, len(data.classes)),
+        )
+        splits.append(Split.of(info, location.root, subsets, group_of))
+    made = _review(workspace, splits, division)
+    # The name of a file that was left out may not be UTF-8.
+    files = {NOTES_FILE: _notes_text(made, division, pairs).encode(errors="surrogateescape")}
+    if pairs:
+        files[SHEET_FILE] = review.draw_sheet(images, pairs, [division.names[number] for number in numbers])
+    save_split(workspace, splits, location, files)
     follow_dataset(workspace, data)
     return made
 
 
-def _check_options(ratio: tuple[int, ...], seed: int, ways: dict[str, object]) -> None:
+def _follow_lists(samples: Sequence[Sample], data: Dataset, folder: Path, tiled: bool) -> tuple[SubsetNumbers, int]:
+    """Return the numbers that a `Division` takes for a folder's lists, and how many folds the folder holds."""
+    folders = list(takewhile(Path.is_dir, (folder / f"fold-{fold}" for fold in count())))
+    if len(folders) < 2:
+        return listed_subsets(samples, data, folder, tiled), 1
+    folds = [listed_subsets(samples, data, each, tiled) for each in folders]
+    numbers = {sample: len(folds) for sample, subset in folds[0].items() if subset == 2}
+    numbers |= {sample: fold for fold, each in enumerate(folds) for sample, subset in each.items() if subset == 1}
+    for fold, each in enumerate(folds):
+        if each != {sample: 2 if number == len(folds) else int(number == fold) for sample, number in numbers.items()}:
+            raise UserError(
+                f"The lists in {folders[fold]} do not fit those of the other folds. Each image must validate in one "
+                "fold and train in all the others, or be a test image in all."
+            )
+    return numbers, len(folds)
+
+
+def _check_options(ratio: tuple[int, ...], seed: int, folds: int, ways: dict[str, object]) -> None:
     if len(ratio) not in (2, 3) or not all(0 < term <= _MAX_RATIO_TERM for term in ratio):
         raise UserError(f"The ratio takes two or three numbers from 1 to {_MAX_RATIO_TERM:,}, as in 7:3 or 8:1:1.")
     if not 0 <= seed < 2**32:
@@ -162,8 +207,17 @@ def _check_options(ratio: tuple[int, ...], seed: int, ways: dict[str, object]) -
     chosen = [option for option, value in ways.items() if value]
     if len(chosen) > 1:
         raise UserError(f"{listed(chosen)} are different ways to split. Give one of them.")
-    if chosen and chosen != ["--per-image"] and (ratio, seed) != (SPLIT_RATIO, SPLIT_SEED):
+    if not 1 <= folds <= _MAX_FOLDS:
+        raise UserError(f"--folds takes a number from 2 to {_MAX_FOLDS}.")
+    if ways["--lists"] and folds > 1:
+        raise UserError("--lists keeps lists as they stand, so it takes no --folds. It reads folders such as fold-0.")
+    if chosen and chosen != ["--per-image"] and (ratio != SPLIT_RATIO or (seed != SPLIT_SEED and folds == 1)):
         raise UserError(f"{chosen[0]} keeps lists as they stand, so it takes no --ratio or --seed.")
+    if folds > 1 and len(ratio) == 2 and ratio != SPLIT_RATIO and lowest_terms(ratio) != (folds - 1, 1):
+        raise UserError(
+            f"{folds} folds divide the images {folds - 1}:1. With --folds, --ratio only sets a test subset apart, "
+            "as 8:1:1 does."
+        )
 
 
 def _require_objects(division: review.Division, least_subsets: int, has_groups: bool) -> None:
@@ -176,34 +230,33 @@ def _require_objects(division: review.Division, least_subsets: int, has_groups: 
 
 def _cut_into_tiles(
     workspace: Workspace, division: review.Division, on_progress: OnProgress
-) -> tuple[Subsets, Location]:
-    """Return the subsets of tiles, and where the tiles are."""
-    dataset, scenes = division.dataset, list(chain(*division.subsets))
+) -> tuple[list[list[Sample]], Location]:
+    """Return each scene's tiles, and where the tiles are."""
+    dataset, scenes = division.dataset, division.samples
     folder = workspace.datasets / f"tiles-{tiles.TILE_PX}-{tiles.OVERLAP_PX}"
     written = tiles.write_tiles(scenes, dataset.root, folder, on_progress, dataset.pixels)
-    tiles_of = dict(zip(scenes, written, strict=True))
-    subsets = [[tile for scene in subset for tile in tiles_of[scene]] for subset in division.subsets]
     sources = {**dataset.label_sha256, **{scene.path: scene.sha256 for scene in scenes}}
-    return subsets, Location(folder, dataset.root, sources)
+    return list(map(list, written)), Location(folder, dataset.root, sources)
 
 
-def _review(workspace: Workspace, split: Split, division: review.Division) -> MadeSplit:
-    earlier = current_info(workspace, split.info.name)
-    replaced = earlier if earlier and earlier.id != split.info.id else None
+def _review(workspace: Workspace, folds: Sequence[Split], division: review.Division) -> MadeSplit:
+    info = join_folds([fold.info for fold in folds])
+    earlier = current_info(workspace, info.name)
     return MadeSplit(
-        split=split,
+        info=info,
+        split=folds[0],
         dataset=division.dataset,
         balance=division.balance,
         total=division.total,
-        remarks=tuple(review.remarks(split, division)),
-        warnings=(*review.warnings(split.info, division), *review.upgrade_warnings(split, replaced)),
-        replaced=replaced,
+        remarks=tuple(review.remarks(info, folds, division)),
+        warnings=tuple(review.warnings(info, division)),
+        replaced=earlier if earlier and earlier.id != info.id else None,
     )
 
 
 def _notes_text(made: MadeSplit, division: review.Division, pairs: Sequence[Match]) -> str:
     def where(position: int) -> str:
-        return f"{SUBSETS[division.subset_numbers[position]]}: {division.samples[position].path}"
+        return f"{division.names[division.subset_numbers[position]]}: {division.samples[position].path}"
 
     notes = dict(made.dataset.notes)
     if pairs:

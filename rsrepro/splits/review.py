@@ -13,13 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rsrepro.datasets.known import KNOWN
-from rsrepro.datasets.record import Dataset, Pixels, Sample
+from rsrepro.datasets.record import Dataset, Sample
 from rsrepro.splits.features import SPAN, ImageFile
 from rsrepro.splits.groups import Link
-from rsrepro.splits.info import SUBSET_WORDS, SUBSETS, SplitInfo, split_command
+from rsrepro.splits.info import SUBSET_WORDS, SUBSETS, SplitInfo
 from rsrepro.splits.overlap import Match, Transform
-from rsrepro.splits.split import Split, Subsets, count_objects, has_details
-from rsrepro.utils import MAX_DETECTIONS, counted
+from rsrepro.splits.split import Split, Subsets, count_objects
+from rsrepro.utils import MAX_DETECTIONS, counted, listed
 
 _SHEET_PAIRS, _SHEET_COLUMNS = 60, 4
 _CELL_PX, _CAPTION_PX, _GAP_PX = 240, 18, 16
@@ -41,8 +41,23 @@ class Division:
 
     dataset: Dataset
     samples: Sequence[Sample]  # In content order, without those that given lists leave out.
-    subset_numbers: NDArray[np.int64]  # For each sample: 0 for training, 1 for validation and 2 for test.
+    # For each sample: 0 for training, 1 for validation and 2 for test. With folds, its fold, or `folds` for test.
+    subset_numbers: NDArray[np.int64]
     kept_together: NDArray[np.int64]  # For each sample, its group's number. A balanced split never parts a group.
+    aim: Sequence[int]  # The ratio in which the subsets, or the folds, were balanced. Given lists have none.
+    folds: int
+
+    @property
+    def names(self) -> Sequence[str]:
+        return SUBSETS if self.folds == 1 else [*(f"fold {fold}" for fold in range(self.folds)), "test"]
+
+    @property
+    def each_fold(self) -> list[NDArray[np.int64]]:
+        """Number the samples for each fold, with 0 for training, 1 for validation and 2 for test."""
+        numbers = self.subset_numbers
+        if self.folds == 1:
+            return [numbers]
+        return [np.where(numbers == self.folds, 2, numbers == fold) for fold in range(self.folds)]
 
     @cached_property
     def subsets(self) -> Subsets:
@@ -81,9 +96,9 @@ def why_partial(dataset: Dataset) -> str | None:
     return None
 
 
-def remarks(split: Split, division: Division) -> Iterator[str]:
+def remarks(info: SplitInfo, folds: Sequence[Split], division: Division) -> Iterator[str]:
     """State the facts that need no action."""
-    info, dataset = split.info, division.dataset
+    dataset = division.dataset
     parts = set(dataset.parts.values())
     if known := KNOWN.get(dataset.name):
         objects = sum(len(sample.class_ids) for sample in dataset.samples)
@@ -105,13 +120,14 @@ def remarks(split: Split, division: Division) -> Iterator[str]:
         )
     elif info.overlap and not info.overlap.val_images + info.overlap.test_images:
         yield "No image was found to show the same ground as one in another subset."
-    if info.kind == "balanced" and not any(_misses(row.objects, info.ratio) for row in division.balance):
-        yield f"Every class is within {_limit(info.ratio)}, the closest possible."
+    if division.aim and not any(_misses(row.objects, division.aim) for row in division.balance):
+        yield f"Every class is within {_limit(division)}, the closest possible."
     if unlisted := len(dataset.samples) - len(division.samples):
         yield f"Labelled images that are in none of the lists, and are left out: {unlisted:,}."
     if info.kind == "official" and "test" in parts and not info.test_images:
         yield "The test list serves as validation, as is the custom, so the paper protocol chooses checkpoints on it."
-    if count := sum(len(sample.class_ids) > MAX_DETECTIONS for sample in split.val + split.test):
+    scored = {sample for fold in folds for sample in fold.val + fold.test}
+    if count := sum(len(sample.class_ids) > MAX_DETECTIONS for sample in scored):
         yield f"Scored images with more objects than the {MAX_DETECTIONS} detections that the papers allow: {count:,}."
 
 
@@ -122,23 +138,25 @@ def warnings(info: SplitInfo, division: Division) -> Iterator[str]:
         yield f"This is a partial or altered dataset: {reason}. Its results are marked as partial and get no verdicts."
     if absent := [row.name for row in balance if not any(row.objects)]:
         yield f"No objects at all of: {', '.join(absent)}."
+    words = list(SUBSET_WORDS.values()) if division.folds == 1 else division.names
     for class_id, row in enumerate(balance):
-        lacking = [word for word, count in zip(SUBSET_WORDS.values(), row.objects, strict=False) if not count]
+        lacking = [word for word, count in zip(words, row.objects, strict=False) if not count]
         if lacking and any(row.objects):
-            effect = (
-                f"left out of the {' and '.join(lacking)} scores" if row.objects[0] else "scored but never trained on"
-            )
+            is_trained = row.objects[0] if division.folds == 1 else np.count_nonzero(row.objects[: division.folds]) > 1
+            effect = f"left out of the {listed(lacking)} scores" if is_trained else "scored but never trained on"
             yield f"The class {row.name} {_why_lacking(class_id, info, division)}, so it is {effect}."
-    if info.kind == "balanced":
-        if off := [f"{row.name} by {miss:.1f}" for row in balance if (miss := _misses(row.objects, info.ratio))]:
-            yield f"Found no split with every class within {_limit(info.ratio)}. The best misses {', '.join(off)}."
-        if (miss := _misses(sizes, info.ratio)) >= 1:
+    if division.aim:
+        if off := [f"{row.name} by {miss:.1f}" for row in balance if (miss := _misses(row.objects, division.aim))]:
+            yield f"Found no split with every class within {_limit(division)}. The best misses {', '.join(off)}."
+        if (miss := _misses(sizes, division.aim)) >= 1:
             largest = np.bincount(division.kept_together).max()
             cause = f"; up to {largest:,} stay together" if largest > 1 else ""
             yield f"The subsets miss the ratio by {counted(round(miss), 'image')}{cause}."
     if info.overlap:
+        in_val = sum(fold.overlap.val_images for fold in info.each_fold if fold.overlap)
+        sizes = sizes if division.folds == 1 else (0, sum(sizes[: division.folds]), *sizes[division.folds :])
         counts = (
-            ("validation", info.overlap.val_images, "training"),
+            ("validation", in_val, "training"),
             ("test", info.overlap.test_images, "training or validation"),
         )
         for (word, count, others), size in zip(counts, sizes[1:], strict=False):
@@ -147,26 +165,6 @@ def warnings(info: SplitInfo, division: Division) -> Iterator[str]:
                     f"{count:,} of {size:,} {word} images show the same ground as a {others} image, or come "
                     "from the same image, so scores on them are too high. The default split keeps such images together."
                 )
-
-
-def upgrade_warnings(split: Split, replaced: SplitInfo | None) -> Iterator[str]:
-    """Explain why a command that made a split in format 1 makes another now."""
-    info = split.info
-    if not replaced or not replaced.is_format_1 or (replaced.dataset, replaced.kind) != (info.dataset, info.kind):
-        return
-    kept = f"The name {info.name} stood for the split {replaced.id}, which an earlier rsrepro made"
-    if info.grouped:
-        yield (
-            f"{kept} image by image. The default now keeps images of the same ground together, so this is another "
-            f"split, and runs on it start afresh. For the earlier subsets, run: {split_command(replaced)}"
-        )
-    elif info.test_images and info.kind == "official":
-        yield f"{kept} with two subsets. --official now keeps the test list as a third, so runs on it start afresh."
-    if info.pixels != Pixels() or (not info.oriented and any(map(has_details, split.samples))):
-        yield (
-            f"{kept}. This dataset is now read more exactly (its pixels, its tiles or what strict scoring ignores), so "
-            "even the same subsets get a new id. The earlier runs keep their scores, and stay in the report."
-        )
 
 
 def pairs_to_show(matches: Sequence[Match], links: Sequence[Link], subset_numbers: NDArray[np.int64]) -> list[Match]:
@@ -180,7 +178,7 @@ def pairs_to_show(matches: Sequence[Match], links: Sequence[Link], subset_number
     return parted or list(pairs.values())
 
 
-def draw_sheet(images: Sequence[ImageFile], pairs: Sequence[Match], subset_numbers: NDArray[np.int64]) -> bytes:
+def draw_sheet(images: Sequence[ImageFile], pairs: Sequence[Match], subsets: Sequence[str]) -> bytes:
     """Draw evenly spaced pairs side by side as a JPEG, with the outline of each image on the other."""
     count = min(len(pairs), _SHEET_PAIRS)
     rows, columns = math.ceil(count / _SHEET_COLUMNS), min(count, _SHEET_COLUMNS)
@@ -197,18 +195,18 @@ def draw_sheet(images: Sequence[ImageFile], pairs: Sequence[Match], subset_numbe
             sheet[top : top + cell.shape[0], x : x + cell.shape[1]] = cell
             # OpenCV's font is sure to have only ASCII. notes.txt has the whole paths.
             name = PurePosixPath(images[position].sample.path).name.encode("ascii", "replace").decode()
-            caption = f"{SUBSETS[subset_numbers[position]]}: {name[:24]}"
+            caption = f"{subsets[position]}: {name[:24]}"
             cv2.putText(sheet, caption, (x, top - 5), cv2.FONT_HERSHEY_SIMPLEX, 0.42, (0, 0, 0), 1, cv2.LINE_AA)
     return cv2.imencode(".jpg", sheet)[1].tobytes()
 
 
 def _why_lacking(class_id: int, info: SplitInfo, division: Division) -> str:
     """Say why a class that has objects is not in every subset."""
-    if info.kind != "balanced":
+    if not division.aim:
         return "is missing from a list"
     groups = division.kept_together[[class_id in sample.class_ids for sample in division.samples]]
     images, distinct = counted(len(groups), "scene" if info.tiling else "image"), len(set(groups))
-    if distinct >= len(info.ratio):
+    if distinct >= len(division.subsets):
         return "could not be put in every subset together with the other classes"
     if distinct == len(groups):
         return f"lies in only {images}"
@@ -217,11 +215,15 @@ def _why_lacking(class_id: int, info: SplitInfo, division: Division) -> str:
 
 def _misses(counts: Sequence[int], ratio: Sequence[int]) -> float:
     """Return the largest distance of a count from its share, or 0 if whole numbers can promise no better."""
+    counts = counts[: len(ratio)]  # A test subset beside folds was balanced before them.
     miss = max(abs(count - Fraction(term, sum(ratio)) * sum(counts)) for count, term in zip(counts, ratio, strict=True))
     return float(miss) if miss > Fraction(len(ratio) - 1, len(ratio)) else 0
 
 
-def _limit(ratio: Sequence[int]) -> str:
+def _limit(division: Division) -> str:
+    ratio = division.aim
+    if division.folds > 1:
+        return "one object of its share in each fold"
     if len(ratio) == 2:
         return f"half an object of {100 * ratio[0] / sum(ratio):.4g}% in training"
     return "two thirds of an object of its share in each subset"

@@ -88,6 +88,16 @@ def take_fraction(split: Split, fraction: float) -> Split:
     return Split.of(split.info.model_copy(update=changes), split.root, subsets, groups)
 
 
+def join_folds(folds: Sequence[SplitInfo]) -> SplitInfo:
+    """Return the record of the split that has these folds. A single one is a plain split, and stands for itself."""
+    if len(folds) == 1:
+        return folds[0]
+    shown = max(folds, key=lambda fold: fold.overlap.val_images if fold.overlap else 0)
+    most_objects = max(fold.most_objects or 0 for fold in folds)
+    changes = {"id": digest([fold.id for fold in folds]), "most_objects": most_objects}
+    return shown.model_copy(update=changes | {"fold": None, "folds": tuple(folds)})
+
+
 def count_objects(samples: Sequence[Sample], num_classes: int) -> NDArray[np.int64]:
     """Count objects, with a row for each image and a column for each class."""
     counts = np.zeros((len(samples), num_classes), np.int64)

@@ -1,18 +1,20 @@
-"""Save, load, copy and verify splits.
+"""Save, load and verify splits.
 
 splits/NAME/          the current split of that name: info.json, the lists, notes.txt and overlap.jpg
 splits/_by-id/ID/     every split: info.json, samples.npz (the labels), location.json (where the files were last seen)
+
+A fold is a split like any other, with an id of its own. The split that has the folds keeps only an info.json there.
 """
 
 import json
 import stat
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -21,30 +23,28 @@ from numpy.typing import NDArray
 from rsrepro.datasets.files import map_in_threads, require_encodable
 from rsrepro.datasets.known import KNOWN
 from rsrepro.datasets.record import Dataset, Region, Sample
-from rsrepro.errors import UserError, within
+from rsrepro.errors import UserError
 from rsrepro.files import file_sha256, replacing, write_atomically
 from rsrepro.splits.groups import group_numbers, same_bytes, same_source
 from rsrepro.splits.info import (
     INFO_FILE,
     SUBSETS,
     SplitInfo,
-    check_name,
     content_folder,
-    current_info,
+    fold_folder,
     read_info,
     split_command,
     split_info,
 )
-from rsrepro.splits.split import Split, subset_counts
-from rsrepro.splits.split import split_id as id_of
+from rsrepro.splits.split import Split, join_folds
 from rsrepro.utils import OnProgress, indented, silent
 from rsrepro.workspace import Workspace
 
 NOTES_FILE = "notes.txt"
 SHEET_FILE = "overlap.jpg"
-_SAMPLES_FILE = "samples.npz"
-_LOCATION_FILE = "location.json"
-_DAMAGE_ERRORS = (OSError, ValueError, LookupError, TypeError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error)
+SAMPLES_FILE = "samples.npz"
+LOCATION_FILE = "location.json"
+DAMAGE_ERRORS = (OSError, ValueError, LookupError, TypeError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error)
 _FLAGS = ("difficult", "ignored")
 _CHANGES_SHOWN = 10
 
@@ -69,8 +69,10 @@ def load_split(workspace: Workspace, split_id: str) -> Split:
         The split. A UserError is raised if its labels are missing or damaged.
     """
     info = split_info(workspace, split_id)
+    if info.folds:
+        raise UserError(f"The split {info.name} has {info.fold_count} folds. Name one, as in {info.name}/fold-0.")
     root = load_location(workspace, split_id).root
-    file = content_folder(workspace, split_id) / _SAMPLES_FILE
+    file = content_folder(workspace, split_id) / SAMPLES_FILE
     with _reading(file, info):
         samples, groups = _load_samples(file)
         if groups is None:
@@ -82,48 +84,64 @@ def load_split(workspace: Workspace, split_id: str) -> Split:
         return Split.of(info, root, subsets, dict(zip(samples, map(int, groups), strict=True)))
 
 
-def save_split(workspace: Workspace, split: Split, location: Location, notes: str, sheet: bytes | None = None) -> None:
-    """Store a split and point its name at it. That comes last, so an interruption leaves the name as it was."""
-    info = split.info
-    folder, named = content_folder(workspace, info.id), workspace.splits / info.name
-    lists = {name: sorted(f"{sample.path}\n" for sample in samples) for name, samples in split.subsets.items()}
-    files = {f"{name}.txt": "".join(lines).encode() for name, lines in lists.items()}
-    files[NOTES_FILE] = notes.encode(errors="surrogateescape")  # The name of a file that was left out may not be UTF-8.
-    if sheet:
-        files[SHEET_FILE] = sheet
+def save_split(
+    workspace: Workspace, folds: Sequence[Split], location: Location, files: Mapping[str, bytes] | None = None
+) -> None:
+    """Store a split and point its name at it. That comes last, so an interruption leaves the name as it was.
+
+    Args:
+        workspace: Where the split is stored.
+        folds: Its folds, or the one `Split` of a split without folds.
+        location: Where its files are.
+        files: The notes and sheets, by file name.
+    """
+    info = join_folds([fold.info for fold in folds])
+    named, files = workspace.splits / info.name, dict(files or {})
+    for fold in folds:
+        for file, samples in zip(list_files(fold.info), fold.subsets.values(), strict=True):
+            files[file] = "".join(sorted(f"{sample.path}\n" for sample in samples)).encode()
     files[INFO_FILE] = info.model_dump_json(indent=1).encode()
-    ours = _our_files(named)
-    if theirs := _conflicting_file(named, files, ours):
+    if theirs := conflicting_file(named, files):
         raise UserError(f"{theirs} was not written by rsrepro, and is left alone. Move it, or choose another --name.")
 
-    earlier = None
-    with suppress(UserError):
-        earlier = split_info(workspace, info.id)
-        # Runs are compared on bootstrap draws of scenes, so an id keeps the scene numbers that it was first given.
-        stored = load_split(workspace, info.id)
-        split = replace(split, groups=dict(zip(split.samples, stored.groups.values(), strict=True)))
-    save_samples(folder / _SAMPLES_FILE, split)
-    _save_location(workspace, info.id, location)
-    # Content with several names goes by the first, unless a later one says which published dataset it is.
-    if not earlier or earlier.name == info.name or (info.dataset in KNOWN and earlier.dataset not in KNOWN):
-        write_atomically(folder / INFO_FILE, files[INFO_FILE])
-    for name in ours.difference(files):
+    for fold in folds:
+        groups = fold.groups
+        with suppress(UserError):
+            # Runs are compared on bootstrap draws of scenes, so an id keeps the scene numbers that it was first given.
+            groups = dict(zip(fold.samples, load_split(workspace, fold.info.id).groups.values(), strict=True))
+        save_samples(content_folder(workspace, fold.info.id) / SAMPLES_FILE, replace(fold, groups=groups))
+        save_location(workspace, fold.info.id, location)
+    for record in (*info.folds, info):
+        earlier = None
+        with suppress(UserError):
+            earlier = split_info(workspace, record.id)
+        # Content with several names goes by the first, unless a later one says which published dataset it is.
+        if not earlier or earlier.name == info.name or (info.dataset in KNOWN and earlier.dataset not in KNOWN):
+            write_atomically(content_folder(workspace, record.id) / INFO_FILE, record.model_dump_json(indent=1))
+    for name in _our_files(named).difference(files):
         (named / name).unlink(missing_ok=True)
+        with suppress(OSError):
+            (named / name).parent.rmdir()  # The folder of a fold, once it is empty.
     for name, content in files.items():
         write_atomically(named / name, content)
+
+
+def list_files(info: SplitInfo) -> list[str]:
+    """Name a split's lists of images, relative to the folder of its name."""
+    return [str(PurePosixPath(fold_folder(fold), f"{name}.txt")) for fold in info.each_fold for name in fold.sizes]
 
 
 def follow_dataset(workspace: Workspace, dataset: Dataset) -> None:
     """Point the earlier splits of a dataset that has moved at its new place, since no command may make them again."""
     files = {(sample.path, sample.sha256) for sample in dataset.samples}
-    for file in workspace.splits.glob(f"_by-id/*/{_LOCATION_FILE}"):
+    for file in workspace.splits.glob(f"_by-id/*/{LOCATION_FILE}"):
         split_id = file.parent.name
         with suppress(UserError):
             location = load_location(workspace, split_id)
             if location.root.is_dir():
                 continue
             if files.issuperset((sample.path, sample.sha256) for sample in load_split(workspace, split_id).samples):
-                _save_location(workspace, split_id, replace(location, root=dataset.root, source=dataset.root))
+                save_location(workspace, split_id, replace(location, root=dataset.root, source=dataset.root))
 
 
 def verify_content(workspace: Workspace, split: Split, on_progress: OnProgress = silent) -> None:
@@ -151,7 +169,7 @@ def verify_content(workspace: Workspace, split: Split, on_progress: OnProgress =
 
 def has_labels(workspace: Workspace, split_id: str) -> bool:
     """Tell whether a split can be loaded, which it cannot in a results-only workspace."""
-    return all((content_folder(workspace, split_id) / file).exists() for file in (_SAMPLES_FILE, _LOCATION_FILE))
+    return all((content_folder(workspace, split_id) / file).exists() for file in (SAMPLES_FILE, LOCATION_FILE))
 
 
 def load_location(workspace: Workspace, split_id: str) -> Location:
@@ -162,7 +180,7 @@ def load_location(workspace: Workspace, split_id: str) -> Location:
             f"This workspace holds results for the split {info.name}, but not its labels or images. "
             f"Add them with: {split_command(info)}"
         )
-    file = content_folder(workspace, split_id) / _LOCATION_FILE
+    file = content_folder(workspace, split_id) / LOCATION_FILE
     with _reading(file, info):
         stored = json.loads(file.read_bytes())
         folders, hashes = (stored["root"], stored["source"]), dict(stored["source_sha256"])
@@ -172,31 +190,9 @@ def load_location(workspace: Workspace, split_id: str) -> Location:
 
 
 def copy_split(source: Workspace, target: Workspace, split_id: str, *, results_only: bool = False) -> None:
-    """Add what the target lacks of a split, once all of it is checked. Only damaged files are replaced.
+    from rsrepro.splits import merge
 
-    Args:
-        source: A workspace that may be anybody's. Nothing in it is taken on trust.
-        target: Our workspace.
-        split_id: The split to copy, under each of its names that the target does not use.
-        results_only: Leave out the labels and the location.
-    """
-    info, labelled, names = _read_untrusted(source, split_id, results_only)
-    folder = content_folder(target, split_id)
-    try:
-        split_info(target, split_id)
-    except UserError:
-        write_atomically(folder / INFO_FILE, info.model_dump_json(indent=1))
-    if labelled:
-        try:
-            load_split(target, split_id)
-        except UserError:
-            write_atomically(folder / _SAMPLES_FILE, (content_folder(source, split_id) / _SAMPLES_FILE).read_bytes())
-            _save_location(target, split_id, load_location(source, split_id))
-    for name, files in names.items():
-        named = target.splits / name
-        if not current_info(target, name) and not _conflicting_file(named, files, _our_files(named)):
-            for file, content in files.items():
-                write_atomically(named / file, content)
+    merge.copy_split(source, target, split_id, results_only=results_only)
 
 
 @contextmanager
@@ -204,64 +200,8 @@ def _reading(file: Path, info: SplitInfo) -> Iterator[None]:
     """Turn any failure to read a stored file into a UserError that says how to restore it."""
     try:
         yield
-    except _DAMAGE_ERRORS as error:
+    except DAMAGE_ERRORS as error:
         raise UserError(f"{file} is damaged. Restore it with: {split_command(info)}") from error
-
-
-def _read_untrusted(
-    source: Workspace, split_id: str, results_only: bool
-) -> tuple[SplitInfo, bool, dict[str, dict[str, bytes]]]:
-    """Return a split's record, whether its labels are there, and the files to write for each of its names."""
-
-    def plain(file: Path) -> Path:
-        if file.exists() and not (file.is_file() and file.resolve().is_relative_to(source.root)):
-            raise UserError(f"{file} is not a plain file inside that workspace, so it is not copied.")
-        return file
-
-    folder = content_folder(source, split_id)
-    for name in (INFO_FILE, _SAMPLES_FILE, _LOCATION_FILE):
-        plain(folder / name)
-    info = split_info(source, split_id)
-    with within(f"{folder / INFO_FILE} is damaged"):
-        check_name(info.name)
-    if info.id != split_id:
-        raise UserError(f"{folder / INFO_FILE} is damaged: it describes another split.")
-    labelled = not results_only and has_labels(source, split_id)
-    if labelled and not _is_as_described(load_split(source, split_id)):
-        raise UserError(f"{folder / _SAMPLES_FILE} is damaged: it does not hold the labels of the split {split_id}.")
-
-    names = {}
-    for file in sorted(source.splits.glob(f"*/{INFO_FILE}")):
-        if (named := read_info(plain(file))).id != split_id:
-            continue
-        if (named.sizes, named.oriented, len(named.classes)) != (info.sizes, info.oriented, len(info.classes)):
-            raise UserError(f"{file} is damaged: it does not describe the split {split_id}.")
-        with within(f"{file} is damaged"):
-            check_name(named.name)
-        lists = (plain(file.with_name(f"{subset}.txt")) for subset in info.sizes)
-        files = {each.name: each.read_bytes() for each in lists if each.exists()}
-        names[named.name] = files | {INFO_FILE: named.model_dump_json(indent=1).encode()}
-    return info, labelled, names
-
-
-def _is_as_described(split: Split) -> bool:
-    """Check labels against their record and its id, and check that every image lies under the split's root."""
-    info, subsets = split.info, list(split.subsets.values())
-    try:
-        counts = subset_counts(subsets, len(info.classes))
-        if info.is_format_1:
-            del counts["most_objects"]
-        paths = [Path(sample.path) for sample in split.samples]
-        # Format 1 named a tiled split for its scenes, whose labels it did not keep.
-        unverifiable = info.tiling and info.is_format_1
-        return (
-            all(getattr(info, field) == count for field, count in counts.items())
-            and not any(path.anchor or ".." in path.parts or "\0" in str(path) for path in paths)
-            and all((sample.polygons is not None) == info.oriented for sample in split.samples)
-            and bool(unverifiable or id_of(info.classes, subsets, info.tiling, info.pixels) == info.id)
-        )
-    except _DAMAGE_ERRORS:
-        return False
 
 
 def _our_files(named: Path) -> set[str]:
@@ -273,18 +213,23 @@ def _our_files(named: Path) -> set[str]:
         info = read_info(record)
     except UserError:
         cut_short = b'{\n "id": "'.startswith(record.read_bytes()[:10])  # It begins as our records do.
-        return {INFO_FILE, NOTES_FILE, SHEET_FILE, *(f"{name}.txt" for name in SUBSETS)} if cut_short else set()
+        lists = (file for name in SUBSETS for file in named.glob(f"**/{name}.txt"))
+        names = {INFO_FILE, NOTES_FILE, SHEET_FILE, *(file.relative_to(named).as_posix() for file in lists)}
+        return names if cut_short else set()
     sheet = [SHEET_FILE] if info.overlap and info.overlap.pairs else []
-    return {INFO_FILE, NOTES_FILE, *sheet, *(f"{name}.txt" for name in info.sizes)}
+    return {INFO_FILE, NOTES_FILE, *sheet, *list_files(info)}
 
 
-def _conflicting_file(folder: Path, files: Mapping[str, bytes], ours: set[str]) -> Path | None:
+def conflicting_file(named: Path, files: Mapping[str, bytes]) -> Path | None:
     """Find somebody else's file that writing would change. An interrupted command leaves equal ones."""
-    others = (folder / name for name in files if name not in ours and (folder / name).exists())
-    return next((file for file in others if not file.is_file() or file.read_bytes() != files[file.name]), None)
+    ours = _our_files(named)
+    others = (name for name in files if name not in ours and (named / name).exists())
+    return next(
+        (file for name in others if not (file := named / name).is_file() or file.read_bytes() != files[name]), None
+    )
 
 
-def _save_location(workspace: Workspace, split_id: str, location: Location) -> None:
+def save_location(workspace: Workspace, split_id: str, location: Location) -> None:
     def portable(path: Path) -> str:
         """Keep what lies inside the workspace relative, so that it moves with it."""
         return (path.relative_to(workspace.root) if path.is_relative_to(workspace.root) else path).as_posix()
@@ -294,7 +239,7 @@ def _save_location(workspace: Workspace, split_id: str, location: Location) -> N
         "source": portable(location.source),
         "source_sha256": location.source_sha256,
     }
-    write_atomically(content_folder(workspace, split_id) / _LOCATION_FILE, json.dumps(stored, indent=1))
+    write_atomically(content_folder(workspace, split_id) / LOCATION_FILE, json.dumps(stored, indent=1))
 
 
 def _file_change(expected: tuple[Path, str]) -> str | None:

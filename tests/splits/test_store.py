@@ -7,7 +7,8 @@ import pytest
 from rsrepro.errors import UserError
 from rsrepro.splits.info import content_folder, find_split, list_splits, split_info
 from rsrepro.splits.make import make_split
-from rsrepro.splits.store import copy_split, load_split, save_samples, verify_content
+from rsrepro.splits.merge import copy_split
+from rsrepro.splits.store import load_split, save_samples, verify_content
 from rsrepro.workspace import Workspace
 from tests.datasets.layouts import make_scenes, put, write_voc
 
@@ -133,9 +134,3 @@ def test_a_file_of_the_users_is_never_replaced(workspace, split):
     with pytest.raises(UserError, match="not written by rsrepro"):
         make_split(workspace, "mine", split.root, ratio=(2, 1, 1))
     assert mine.read_text() == "my list"
-
-
-def test_the_new_default_is_explained_to_a_format_1_workspace(workspace, split):
-    old = split.info.model_copy(update={"id": "0" * 16, "grouped": False, "most_objects": None, "overlap": None})
-    put(workspace.splits / "mine/info.json", old.model_dump_json())
-    assert "rsrepro split mine --per-image" in make_split(workspace, "mine", split.root).warnings[-1]

@@ -10,8 +10,9 @@ from rsrepro.datasets.tiles import scene_name, windows
 from rsrepro.errors import UserError
 from rsrepro.splits.export import export_yolo
 from rsrepro.splits.make import make_split
+from rsrepro.splits.merge import copy_split
 from rsrepro.splits.split import take_fraction
-from rsrepro.splits.store import copy_split, load_split, verify_content
+from rsrepro.splits.store import load_split, verify_content
 from rsrepro.workspace import Workspace
 from tests.datasets.layouts import Scene, edit, make_scenes, put, write_dota
 
