@@ -77,15 +77,19 @@ class SplitInfo(Record):
     @property
     def reached_ratio(self) -> tuple[int, ...]:
         """Return the ratio to state: the one that was aimed at, or the counts of images if those are not near it."""
-        sizes = tuple(self.sizes.values())
-        aim: tuple[int, ...] = self.ratio
-        if self.kind != "balanced":
-            return sizes
-        if self.fold_count > 1:
-            pool = sum(aim[:2])
-            aim = lowest_terms([pool * (self.fold_count - 1), pool, *(self.fold_count * term for term in aim[2:])])
-        # A tiled split divided its scenes, and its counts are of tiles.
-        return aim if self.tiling or is_near(sizes, aim, NEAR_RATIO) else sizes
+        return self._aim() if self.is_balanced else tuple(self.sizes.values())
+
+    @property
+    def is_balanced(self) -> bool:
+        """Tell whether the split aimed at a ratio and came near it. A tiled split divided scenes, and counts tiles."""
+        near = (is_near(tuple(fold.sizes.values()), self._aim(), NEAR_RATIO) for fold in self.each_fold)
+        return self.kind == "balanced" and bool(self.tiling or all(near))
+
+    def _aim(self) -> tuple[int, ...]:
+        folds, pool = self.fold_count, sum(self.ratio[:2])
+        if folds == 1:
+            return self.ratio
+        return lowest_terms([pool * (folds - 1), pool, *(folds * term for term in self.ratio[2:])])
 
     def has_same_images(self, other: "SplitInfo") -> bool:
         """Tell whether two splits divide the same labelled images, by their totals, which every record has."""
