@@ -7,6 +7,7 @@ import hashlib
 import os
 import shutil
 import tempfile
+from functools import cache
 from importlib.metadata import distributions
 from importlib.util import find_spec
 from pathlib import Path
@@ -70,7 +71,21 @@ def inherits(kind: Any, *names: str) -> bool:
 
 
 def detr_loss(num_classes: int) -> Any:
-    """Make RT-DETR's loss. It is imported here because that loads every kind of Ultralytics model, which is slow."""
-    from ultralytics.models.utils.loss import RTDETRDetectionLoss
+    """Make RT-DETR's loss for one batch. It lists each layer's matched predicted and true boxes in `matches`."""
+    return _detr_loss_class()(num_classes)
 
-    return RTDETRDetectionLoss(nc=num_classes, use_vfl=True)
+
+@cache
+def _detr_loss_class() -> type:
+    from ultralytics.models.utils.loss import RTDETRDetectionLoss  # This loads every kind of model, which is slow.
+
+    class DetrLoss(RTDETRDetectionLoss):
+        def __init__(self, num_classes: int) -> None:
+            super().__init__(nc=num_classes, use_vfl=True)
+            self.matches: list[tuple[Any, Any]] = []
+
+        def _get_loss_bbox(self, pred_bboxes: Any, gt_bboxes: Any, postfix: str = "") -> dict[str, Any]:
+            self.matches += [(pred_bboxes, gt_bboxes)] if len(gt_bboxes) else []
+            return super()._get_loss_bbox(pred_bboxes, gt_bboxes, postfix)
+
+    return DetrLoss

@@ -8,10 +8,9 @@ import ast
 import inspect
 import pkgutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -152,9 +151,9 @@ class _Builder:
             losses = {str(slot): self._make_loss(entry) for slot in LOSS_SLOTS if (entry := self._spec.module(slot))}
             if not inherits(type(head), "RTDETRDecoder"):
                 return yolo_detector(body, head, self._recipe, **losses)
-            if losses:
-                raise UserError(f"RT-DETR has a loss and a matcher of its own, and no {next(iter(losses))} slot")
-            return DetrDetector(body, head, self._recipe)
+            if others := [slot for slot in losses if slot != "box_loss"]:
+                raise UserError(f"RT-DETR has a class loss and a matcher of its own, and no {others[0]} slot")
+            return DetrDetector(body, head, self._recipe, **losses)
 
     def build_layers(self, layers: Sequence[Layer]) -> tuple[dict[str, nn.Module], dict[str, Shape]]:
         """Return the modules and the shapes of their outputs, both by key."""
@@ -274,10 +273,15 @@ def _class_branch(kind: Any, is_legacy: bool) -> Iterator[None]:
     """Tell the heads that are made meanwhile which class branch to have. The parser too sets this on their class."""
     # A fork's copy of Detect has a flag of its own, which its subclasses inherit.
     copies = [each for each in getattr(kind, "__mro__", ()) if "legacy" in vars(each)][-1:]
-    with ExitStack() as stack:
-        for head in (modules.Detect, modules.OBB, modules.OBB26, *copies):
-            stack.enter_context(patch.object(head, "legacy", is_legacy))
+    heads = [head for head in (modules.Detect, modules.OBB, modules.OBB26, *copies) if "legacy" in vars(head)]
+    before = {head: head.legacy for head in heads}
+    try:
+        for head in heads:
+            head.legacy = is_legacy
         yield
+    finally:
+        for head, value in before.items():
+            head.legacy = value
 
 
 def _parameter_names(kind: Any) -> list[str]:

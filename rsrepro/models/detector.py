@@ -15,6 +15,9 @@ KNOWN_PACKAGES = {"torch", "torchvision", "ultralytics", "rsrepro"}
 
 SizeHW = tuple[int, int]
 
+LossTerms = dict[str, Tensor]
+"""Scalars, by names such as "box" and "class". Training minimises their sum. A batch need not have every term."""
+
 
 class Targets(NamedTuple):
     """A batch's objects, ordered by image. There may be none."""
@@ -44,8 +47,12 @@ class Detector(nn.Module, ABC):
         """Return raw outputs for (batch, 3, height, width) RGB images in [0, 1], whose sides are multiples of 32."""
 
     @abstractmethod
+    def loss_terms(self, outputs: Sequence[Tensor], targets: Targets, size_hw: SizeHW) -> LossTerms:
+        """Return any number of named terms, scaled by the batch size. Also called in evaluation mode."""
+
     def loss(self, outputs: Sequence[Tensor], targets: Targets, size_hw: SizeHW) -> Tensor:
-        """Return the box, class and a third term, scaled by the batch size. Also called in evaluation mode."""
+        """Return the terms as one vector, without their names."""
+        return torch.stack(list(self.loss_terms(outputs, targets, size_hw).values()))
 
     @abstractmethod
     def detect(self, outputs: Sequence[Tensor], size_hw: SizeHW) -> list[Tensor]:

@@ -7,31 +7,38 @@ from torch import Tensor, nn
 from torchvision.ops import box_convert
 
 from rsrepro.models._ultralytics import detr_loss, modules, torch_utils
-from rsrepro.models.detector import Detector, SizeHW, Targets
+from rsrepro.models.detector import Detector, LossTerms, SizeHW, Targets
 from rsrepro.models.nms import MIN_CONFIDENCE
+from rsrepro.models.yolo_loss import BoxLoss, Criterion
 from rsrepro.studies.recipe import Recipe
 
-_TERMS = ("loss_giou", "loss_class", "loss_bbox")
+_TERMS = {"box": "loss_giou", "class": "loss_class", "L1": "loss_bbox"}  # With the start of Ultralytics' names.
 
 
 class DetrDetector(Detector):
-    """The outputs are the body's maps. The decoder runs later, since in training it also sees the true boxes."""
+    """The outputs are the body's maps. The decoder runs later, since in training it also sees the true boxes.
 
-    def __init__(self, body: nn.Module, head: modules.RTDETRDecoder, recipe: Recipe) -> None:
+    A `box_loss` takes the place of GIoU in the loss of every decoder layer. The matcher's cost and the L1 term stay.
+    """
+
+    def __init__(
+        self, body: nn.Module, head: modules.RTDETRDecoder, recipe: Recipe, box_loss: BoxLoss | None = None
+    ) -> None:
         super().__init__()
-        self.body, self.head, self.max_det = body, head, recipe.max_det
-        self.criterion = detr_loss(head.nc)
+        self.body, self.head, self.recipe, self.max_det = body, head, recipe, recipe.max_det
+        self.box_loss = box_loss
         torch_utils.initialize_weights(self)
 
     def forward(self, images: Tensor) -> list[Tensor]:
         return self.body(images)
 
-    def loss(self, outputs: Sequence[Tensor], targets: Targets, size_hw: SizeHW) -> Tensor:
-        """Return the GIoU, class and L1 terms, each summed over all layers. As in Ultralytics, they are not scaled."""
+    def loss_terms(self, outputs: Sequence[Tensor], targets: Targets, size_hw: SizeHW) -> LossTerms:
+        """Return the box, class and L1 terms, each summed over all layers. As in Ultralytics, they are not scaled."""
         boxes = box_convert(targets.boxes, "xyxy", "cxcywh")
+        scale = boxes.new_tensor(size_hw[::-1] * 2)
         batch = {
             "cls": targets.class_ids,
-            "bboxes": boxes / boxes.new_tensor(size_hw[::-1] * 2),
+            "bboxes": boxes / scale,
             "batch_idx": targets.image_index,
             "gt_groups": targets.image_index.bincount(minlength=len(outputs[0])).tolist(),
         }
@@ -44,12 +51,28 @@ class DetrDetector(Detector):
             )
             extra = {"dn_bboxes": noisy_boxes, "dn_scores": noisy_scores, "dn_meta": denoising}
         predictions = torch.cat([encoder_boxes[None], boxes]), torch.cat([encoder_scores[None], scores])
-        parts = self.criterion(predictions, batch, **extra)
-        return torch.stack(
-            [torch.stack([parts[name] for name in parts if name.startswith(term)]).sum() for term in _TERMS]
-        )
+        criterion = detr_loss(self.head.nc)
+        parts = criterion(predictions, batch, **extra)
+        terms = {
+            term: torch.stack([parts[name] for name in parts if name.startswith(start)]).sum()
+            for term, start in _TERMS.items()
+        }
+        if self.box_loss is None or not len(targets.boxes):
+            return terms
+        del terms["box"]
+        return self._own_box_terms(criterion.matches, scale, criterion.loss_gain["giou"]) | terms
 
     def detect(self, outputs: Sequence[Tensor], size_hw: SizeHW) -> list[Tensor]:
         rows = self.head(list(outputs))[0].float()[:, : self.max_det]
         boxes_xyxy = box_convert(rows[..., :4], "cxcywh", "xyxy") * rows.new_tensor(size_hw[::-1] * 2)
         return [found[found[:, 4] > MIN_CONFIDENCE] for found in torch.cat([boxes_xyxy, rows[..., 4:]], 2)]
+
+    def _own_box_terms(self, matches: Sequence[tuple[Tensor, Tensor]], scale: Tensor, gain: float) -> LossTerms:
+        """Sum the user's box loss over the layers. It is called once, so that its running means move once a step."""
+        predicted, true = (
+            box_convert(torch.cat(boxes).float(), "cxcywh", "xyxy") * scale for boxes in zip(*matches, strict=True)
+        )
+        weights = torch.cat([true.new_full((len(boxes),), gain / len(boxes)) for boxes, _ in matches])
+        with torch.autocast(true.device.type, enabled=False):
+            errors = Criterion(self.recipe, box_loss=self.box_loss).box_errors(predicted, true, weights > 0)
+            return {name: each @ weights for name, each in errors.items()}

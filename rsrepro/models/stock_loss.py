@@ -4,14 +4,13 @@ from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torchvision.ops import box_convert
 
 from rsrepro.models._ultralytics import cfg
 from rsrepro.models._ultralytics import loss as stock
-from rsrepro.models.detector import SizeHW, Targets
-from rsrepro.models.yolo_loss import Criterion
+from rsrepro.models.detector import LossTerms, SizeHW, Targets
+from rsrepro.models.yolo_loss import Criterion, scaled, sides_term_name
 
 
 def stock_loss(
@@ -21,8 +20,8 @@ def stock_loss(
     targets: Targets,
     criterion: Criterion,
     assigner: Callable[..., Any] | None = None,
-) -> Tensor:
-    """Return the box, class and DFL terms, scaled by the batch size. An oriented box's term includes its angle's.
+) -> LossTerms:
+    """Return the box, class, DFL and, if oriented, angle terms, scaled by the batch size.
 
     Args:
         outputs: One branch's box logits, class logits and, if oriented, angles, each (batch, channels, anchors).
@@ -38,7 +37,7 @@ def stock_loss(
     if assigner is not None:
         loss.assigner = assigner
     if criterion.class_loss is not None:
-        loss.bce = criterion.class_errors
+        loss.bce = _OwnClassLoss(criterion)
     if criterion.box_loss is not None:
         loss.bbox_loss = _OwnBoxLoss(loss.reg_max, criterion)
 
@@ -47,16 +46,34 @@ def stock_loss(
     height, width = (side * int(loss.stride[0]) for side in map_sizes[0])
     boxes = targets.boxes if oriented else box_convert(targets.boxes, "xyxy", "cxcywh")
     shares = boxes / boxes.new_tensor([width, height, width, height, 1][: boxes.shape[1]])
-    terms = loss.loss(predictions, {"batch_idx": targets.image_index, "cls": targets.class_ids, "bboxes": shares})[0]
-    return torch.stack([terms[0] + terms[3], terms[1], terms[2]]) if oriented else terms
+    batch = {"batch_idx": targets.image_index, "cls": targets.class_ids, "bboxes": shares}
+    box, cls, *others = loss.loss(predictions, batch)[0]
+    terms: LossTerms = {}
+    for part, gain, stock_term in [(loss.bbox_loss, recipe.box, {"box": box}), (loss.bce, recipe.cls, {"class": cls})]:
+        terms |= scaled(scaled(getattr(part, "terms", {}), gain), len(outputs[0])) or stock_term
+    return terms | dict(zip((sides_term_name(loss.reg_max), "angle"), others, strict=False))
+
+
+class _OwnClassLoss:
+    """A user's loss in the place of binary cross-entropy. Ultralytics takes one tensor, so it keeps the terms."""
+
+    def __init__(self, criterion: Criterion) -> None:
+        self._criterion = criterion
+        self.terms: LossTerms = {}
+
+    def __call__(self, logits: Tensor, targets: Tensor) -> Tensor:
+        errors = self._criterion.class_errors(logits, targets)
+        self.terms = {name: each.sum() / targets.sum().clamp(min=1) for name, each in errors.items()}
+        return logits.new_zeros(())
 
 
 class _OwnBoxLoss(stock.BboxLoss):
-    """Ultralytics' box and DFL terms, with a user's loss in the place of CIoU."""
+    """Ultralytics' box and DFL terms. It also keeps the terms of a user's loss, which take the place of CIoU."""
 
     def __init__(self, bins: int, criterion: Criterion) -> None:
         super().__init__(bins)
         self._criterion = criterion
+        self.terms: LossTerms = {}
 
     def forward(self, *arguments: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         _, predicted, _, true, target_scores, total_weight, positive, _, strides = arguments
@@ -64,5 +81,6 @@ class _OwnBoxLoss(stock.BboxLoss):
         if (positive := positive.bool()).any():
             matched = ((boxes * strides)[positive] for boxes in (predicted, true))
             errors = self._criterion.box_errors(*matched, positive[positive])  # type: ignore[call-arg]
-            box = (errors * target_scores[positive].sum(1)).sum() / total_weight
+            weights = target_scores[positive].sum(1)
+            self.terms = {name: (each * weights).sum() / total_weight for name, each in errors.items()}
         return box, dfl

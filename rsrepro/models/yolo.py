@@ -11,7 +11,7 @@ from torchvision.ops import box_convert
 
 from rsrepro.errors import UserError
 from rsrepro.models._ultralytics import inherits, modules, tal, torch_utils
-from rsrepro.models.detector import DenseDetector, SizeHW, Targets
+from rsrepro.models.detector import DenseDetector, LossTerms, SizeHW, Targets
 from rsrepro.models.nms import MIN_CONFIDENCE
 from rsrepro.models.stock_loss import stock_loss
 from rsrepro.models.yolo_loss import BoxLoss, ClassLoss, Criterion, yolo_loss
@@ -138,14 +138,15 @@ class YoloDetector(DenseDetector):
         self._static_loss = True
         return None
 
-    def loss(self, outputs: Sequence[Tensor], targets: Targets, size_hw: SizeHW) -> Tensor:
+    def loss_terms(self, outputs: Sequence[Tensor], targets: Targets, size_hw: SizeHW) -> LossTerms:
         with torch.autocast(outputs[0].device.type, enabled=False):
             branches, _ = self._split(outputs)
             terms = self._branch_loss(branches[0], targets, size_hw, one_to_one=False)
             if not self.end2end:
                 return terms
             one_to_one = self._branch_loss(branches[1], targets, size_hw, one_to_one=True)
-            return terms * self.branch_shares[0] + one_to_one * self.branch_shares[1]
+            first, second = self.branch_shares
+            return {name: terms.get(name, 0) * first + one_to_one.get(name, 0) * second for name in terms | one_to_one}
 
     def decode(self, outputs: Sequence[Tensor], size_hw: SizeHW) -> tuple[Tensor, Tensor]:
         branches, decoded = self._split(outputs)
@@ -244,7 +245,9 @@ class YoloDetector(DenseDetector):
         floor_px = second_stride if self.recipe.small_box_floor or is_yolo26 else 0
         return Criterion(self.recipe, floor_px, one_to_one, self.box_loss, self.class_loss)
 
-    def _branch_loss(self, outputs: Sequence[Tensor], targets: Targets, size_hw: SizeHW, *, one_to_one: bool) -> Tensor:
+    def _branch_loss(
+        self, outputs: Sequence[Tensor], targets: Targets, size_hw: SizeHW, *, one_to_one: bool
+    ) -> LossTerms:
         criterion, sizes = self._criterion(one_to_one=one_to_one), self.map_sizes(size_hw)
         if not self._static_loss:
             assigner = self.one2one_assigner if one_to_one else self.assigner
@@ -283,8 +286,8 @@ class YoloDetector(DenseDetector):
         buffers = list(self.box_loss.buffers()) if isinstance(self.box_loss, nn.Module) else []
         before = [buffer.clone() for buffer in buffers]
         valid = torch.ones(16, dtype=torch.bool, device=device)
-        among_all = criterion.box_errors(predicted, true, valid)[:3]
-        alone = criterion.box_errors(predicted[:3], true[:3], valid[:3])
+        among_all = torch.stack(list(criterion.box_errors(predicted, true, valid).values()))[:, :3]
+        alone = torch.stack(list(criterion.box_errors(predicted[:3], true[:3], valid[:3]).values()))
         return torch.allclose(among_all, alone, rtol=1e-5, atol=1e-7) and all(map(torch.equal, buffers, before))
 
 

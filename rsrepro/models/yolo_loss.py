@@ -5,8 +5,8 @@ batch's objects stay one flat list, and each has a fixed number of top-k anchors
 """
 
 import inspect
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -14,20 +14,20 @@ from torch.nn import functional as F
 
 from rsrepro.errors import UserError
 from rsrepro.models._ultralytics import metrics
-from rsrepro.models.detector import SizeHW, Targets
+from rsrepro.models.detector import LossTerms, SizeHW, Targets
 from rsrepro.studies.recipe import Recipe
 
 OBJECTS_AT_ONCE = 512  # Bounds the objects-by-anchors tensors on dense scenes.
 EPSILON = 1e-9
 
-BoxLoss = Callable[..., Tensor]
-"""A function from matched (n, 4) predicted and true boxes, as xyxy input pixels, to (n,) losses.
+BoxLoss = Callable[..., Tensor | Mapping[str, Tensor]]
+"""A function from matched (n, 4) predicted and true boxes, as xyxy input pixels, to (n,) losses, or to several by name.
 
 One that keeps statistics over its rows can name a third parameter, `valid`, and count only the rows that it marks.
 """
 
-ClassLoss = Callable[[Tensor, Tensor], Tensor]
-"""A function from (batch, anchors, classes) logits and targets to a loss of their shape."""
+ClassLoss = Callable[[Tensor, Tensor], Tensor | Mapping[str, Tensor]]
+"""A function from (batch, anchors, classes) logits and targets to a loss of their shape, or to several by name."""
 
 
 class Criterion(NamedTuple):
@@ -49,23 +49,28 @@ class Criterion(NamedTuple):
         function = getattr(self.box_loss, "forward", self.box_loss)
         return function is not None and "valid" in inspect.signature(function).parameters
 
-    def box_errors(self, predicted_xyxy: Tensor, true_xyxy: Tensor, valid: Tensor) -> Tensor:
+    def box_errors(self, predicted_xyxy: Tensor, true_xyxy: Tensor, valid: Tensor) -> dict[str, Tensor]:
+        """Call the user's box loss, and return the (n,) losses of each of its terms."""
         assert self.box_loss is not None
-        errors = self.box_loss(predicted_xyxy, true_xyxy, **{"valid": valid} if self.takes_mask else {})
-        if getattr(errors, "shape", None) not in (valid.shape, (*valid.shape, 1)):
-            raise UserError(
-                f"A box loss must return one value for each of its {len(valid)} boxes, not {_shown(errors)}."
-            )
-        _require_gradient("box", errors, predicted_xyxy)
-        return errors.flatten()
+        mask = {"valid": valid} if self.takes_mask else {}
+        terms = _by_name("box", self.box_loss(predicted_xyxy, true_xyxy, **mask))
+        for name, errors in terms.items():
+            if getattr(errors, "shape", None) not in (valid.shape, (*valid.shape, 1)):
+                raise UserError(
+                    f"A box loss must return one value for each of its {len(valid)} boxes, not {_shown(errors)}."
+                )
+            _require_gradient(name, errors, predicted_xyxy)
+        return {name: errors.flatten() for name, errors in terms.items()}
 
-    def class_errors(self, logits: Tensor, targets: Tensor) -> Tensor:
+    def class_errors(self, logits: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        """Call the user's class loss, and return each of its terms in the logits' shape."""
         assert self.class_loss is not None
-        errors = self.class_loss(logits, targets)
-        if getattr(errors, "shape", None) != logits.shape:
-            raise UserError(f"A class loss must return its logits' shape, {tuple(logits.shape)}, not {_shown(errors)}.")
-        _require_gradient("class", errors, logits)
-        return errors
+        terms, shape = _by_name("class", self.class_loss(logits, targets)), tuple(logits.shape)
+        for name, errors in terms.items():
+            if getattr(errors, "shape", None) != shape:
+                raise UserError(f"A class loss must return its logits' shape, {shape}, not {_shown(errors)}.")
+            _require_gradient(name, errors, logits)
+        return terms
 
 
 class Positives(NamedTuple):
@@ -85,7 +90,7 @@ def yolo_loss(
     size_hw: SizeHW,
     targets: Targets,
     criterion: Criterion,
-) -> Tensor:
+) -> LossTerms:
     """Return the box, class and DFL terms, scaled by the batch size. With one bin, L1 takes the place of DFL.
 
     Args:
@@ -112,9 +117,10 @@ def yolo_loss(
     side_logits = side_logits.flatten(0, 1).index_select(0, row).float()
     predicted_xyxy = _boxes(side_logits, centres)
     if criterion.box_loss is None or not len(row):
-        box = (1 - _ciou(predicted_xyxy, true_xyxy)) @ weight
+        errors = {"box": 1 - _ciou(predicted_xyxy, true_xyxy)}
     else:
-        box = _own_box_errors(predicted_xyxy * strides, targets.boxes[object_index], positives, criterion) @ weight
+        errors = _own_box_errors(predicted_xyxy * strides, targets.boxes[object_index], positives, criterion)
+    box = {name: each @ weight for name, each in errors.items()}
 
     true_sides = torch.cat([centres - true_xyxy[:, :2], true_xyxy[:, 2:] - centres], 1)
     if bins == 1:
@@ -124,24 +130,36 @@ def yolo_loss(
         two_nearest_bins = (1 - (true_sides.clamp(0, bins - 1.01)[..., None] - _bins(side_logits)).abs()).clamp(min=0)
         dfl = -(side_logits.log_softmax(2) * two_nearest_bins).sum((1, 2)) @ weight / 4
 
-    cls = _class_term(class_logits, targets.class_ids[object_index], positives, criterion)
+    cls = _class_terms(class_logits, targets.class_ids[object_index], positives, criterion)
     recipe = criterion.recipe
-    terms = torch.stack([box * recipe.box, cls * recipe.cls, dfl * recipe.dfl])
-    return terms * (batch / weight.sum().clamp(min=1))
+    terms = scaled(box, recipe.box) | scaled(cls, recipe.cls) | {sides_term_name(bins): dfl * recipe.dfl}
+    return scaled(terms, batch / weight.sum().clamp(min=1))
 
 
-def _class_term(logits: Tensor, class_ids: Tensor, positives: Positives, criterion: Criterion) -> Tensor:
+def scaled(terms: LossTerms, factor: Tensor | float) -> LossTerms:
+    return {name: term * factor for name, term in terms.items()}
+
+
+def sides_term_name(bins: int) -> str:
+    """Name the loss on the distances to a box's sides."""
+    return "DFL" if bins > 1 else "L1"
+
+
+def _class_terms(logits: Tensor, class_ids: Tensor, positives: Positives, criterion: Criterion) -> LossTerms:
     """Sum the class loss of (batch, classes, anchors) logits. `class_ids` holds each positive's class."""
     batch, classes, anchor_count = logits.shape
     if criterion.class_loss is None:
         # Binary cross-entropy is softplus(logit) − logit × target, and only positives have a target.
         own_logits = logits.mT.flatten(0, 1).index_select(0, positives.row).gather(1, class_ids[:, None])
-        return F.softplus(logits).sum() - own_logits[:, 0] @ positives.weight
+        return {"class": F.softplus(logits).sum() - own_logits[:, 0] @ positives.weight}
     targets = logits.new_zeros(logits.numel()).index_add_(0, positives.row * classes + class_ids, positives.weight)
-    return criterion.class_errors(logits.mT.contiguous(), targets.view(batch, anchor_count, classes)).sum()
+    errors = criterion.class_errors(logits.mT.contiguous(), targets.view(batch, anchor_count, classes))
+    return {name: each.sum() for name, each in errors.items()}
 
 
-def _own_box_errors(predicted_xyxy: Tensor, true_xyxy: Tensor, positives: Positives, criterion: Criterion) -> Tensor:
+def _own_box_errors(
+    predicted_xyxy: Tensor, true_xyxy: Tensor, positives: Positives, criterion: Criterion
+) -> dict[str, Tensor]:
     """Call a user's box loss with a real match in the place of every unused pair, so that it sees no padding."""
     valid = positives.valid
     real = valid.int().argmax()[None]
@@ -151,14 +169,21 @@ def _own_box_errors(predicted_xyxy: Tensor, true_xyxy: Tensor, positives: Positi
     # Several objects can select one anchor, and the mask that the loss gets counts that anchor once.
     rows, order = positives.row.where(valid, -1).sort()
     once = torch.zeros_like(valid).scatter_(0, order, rows != F.pad(rows[:-1], (1, 0), value=-1))
-    return criterion.box_errors(predicted_xyxy, true_xyxy, once).where(valid, 0)
+    return {name: each.where(valid, 0) for name, each in criterion.box_errors(predicted_xyxy, true_xyxy, once).items()}
 
 
-def _require_gradient(kind: str, errors: Tensor, predictions: Tensor) -> None:
+def _by_name(kind: str, result: Tensor | Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Name what a user's loss returned: "box" for one tensor, and "box nwd" for a dictionary's "nwd"."""
+    if isinstance(result, Mapping) and result:
+        return {f"{kind} {name}": errors for name, errors in result.items()}
+    return {kind: cast(Tensor, result)}
+
+
+def _require_gradient(name: str, errors: Tensor, predictions: Tensor) -> None:
     """Refuse a loss that teaches nothing. The other terms would still train the network, and hide the fault."""
     if predictions.requires_grad and torch.is_grad_enabled() and not errors.requires_grad:
         raise UserError(
-            f"The {kind} loss has no gradient, so it would not train the network. Compute it from the predictions with "
+            f"The {name} loss has no gradient, so it would not train the network. Compute it from the predictions with "
             "torch's operations, and not under no_grad, after detach or in NumPy."
         )
 

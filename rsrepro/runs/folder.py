@@ -27,8 +27,8 @@ SCORINGS = tuple(product(PROTOCOLS, get_args(ScoredSubset)))
 
 _CHECKPOINT_OF: dict[ScoringProtocol, str] = {"paper": "best", "strict": "last"}
 
-LossTerms = tuple[float, float, float]
-"""Box, class, and the detector's third term (DFL for YOLOv8), each a mean over batches."""
+LossTerms = tuple[float, ...]
+"""Means over batches, in the order of `Result.loss_names`. Terms that only later epochs have are missing at the end."""
 
 
 class Epoch(Record):
@@ -61,6 +61,8 @@ class Result(Record):
     weights_sha256: str | None
     train_seconds: float  # Wall time of its cohort, over all resumptions.
     environment: Environment
+    # Runs that stored no names had three terms, of which the third is DFL only if their head has it.
+    loss_names: tuple[str, ...] = ("box", "class", "DFL")
     transferred_share: float | None = None  # Of its parameters, those that started from pretrained weights.
     test_scores: dict[ScoringProtocol, Scores] = Field(default_factory=dict)  # Empty without a test subset.
     # For a tiled split: on the uncut scenes, once their tiles' detections are merged.
@@ -69,6 +71,12 @@ class Result(Record):
 
     def scores_on(self, subset: ScoredSubset) -> dict[ScoringProtocol, Scores]:
         return self.test_scores if subset == "test" else self.scores
+
+    def loss_curves(self, subset: Literal["train", "val"]) -> dict[str, list[float | None]]:
+        """Return each term's value in each epoch, or None where it has none. Terms that are always 0 are left out."""
+        epochs = [dict(zip(self.loss_names, getattr(e, f"{subset}_loss") or (), strict=False)) for e in self.history]
+        curves = {name: [terms.get(name) for terms in epochs] for name in self.loss_names}
+        return {name: values for name, values in curves.items() if any(values)}
 
 
 class Analysis(Record):

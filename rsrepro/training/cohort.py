@@ -23,7 +23,8 @@ from rsrepro.training.batches import Batch, Batches, BatchIndex, load_batches
 from rsrepro.training.cuda_graphs import CudaStream
 from rsrepro.training.fast_path import choose_path, is_out_of_memory, training_obstacle
 from rsrepro.training.job import OnStep, Outcome, Resources
-from rsrepro.training.run import TensorBoardWriter, TrainingRun
+from rsrepro.training.run import TrainingRun
+from rsrepro.training.tensorboard import TensorBoardWriter
 from rsrepro.workspace import Workspace
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from rsrepro.models.detector import Detector, Targets
+from rsrepro.models.detector import Detector, LossTerms, Targets
 
 MIN_PADDED_OBJECTS = 128
 
@@ -146,19 +146,19 @@ class PointwiseByOneDnn(TorchFunctionMode):
 
 
 class PlainStep:
-    """An eager step. A call adds the scaled loss's gradient to each `grad`, and returns the three loss terms."""
+    """An eager step. A call adds the scaled loss's gradient to each `grad`, and returns the loss terms."""
 
     def __init__(self, detector: Detector, scaler: torch.amp.GradScaler) -> None:
         self._detector, self._scaler = detector, scaler
         self._parameters = [parameter for parameter in detector.parameters() if parameter.requires_grad]
 
-    def __call__(self, images: Tensor, targets: Targets) -> Tensor:
+    def __call__(self, images: Tensor, targets: Targets) -> LossTerms:
         return self._accumulate(images, targets)
 
     def warm_up(self, images: Tensor, targets: Targets) -> None:
         """Prepare for batches of this shape, and change nothing. An eager step needs no preparation."""
 
-    def _accumulate(self, images: Tensor, targets: Targets) -> Tensor:
+    def _accumulate(self, images: Tensor, targets: Targets) -> LossTerms:
         terms, gradients = self._differentiate(images, targets)
         # Adding all in one launch needs each to be laid out like its parameter.
         gradients = [
@@ -167,14 +167,15 @@ class PlainStep:
         torch._foreach_add_([parameter.grad for parameter in self._parameters], gradients)  # type: ignore[misc, arg-type]
         return terms
 
-    def _differentiate(self, images: Tensor, targets: Targets) -> tuple[Tensor, Sequence[Tensor]]:
+    def _differentiate(self, images: Tensor, targets: Targets) -> tuple[LossTerms, Sequence[Tensor]]:
         # A cached cast of a weight would be frozen into a graph.
         with torch.autocast(images.device.type, torch.float16, self._scaler.is_enabled(), cache_enabled=False):
             with PointwiseByOneDnn() if images.is_cpu else nullcontext():
                 outputs = self._detector(images)
-            terms = self._detector.loss(outputs, targets, (images.shape[2], images.shape[3]))
-        gradients = torch.autograd.grad(self._scaler.scale(terms.sum()), self._parameters, materialize_grads=True)
-        return terms.detach(), gradients
+            terms = self._detector.loss_terms(outputs, targets, (images.shape[2], images.shape[3]))
+        total = self._scaler.scale(torch.stack(list(terms.values())).sum())
+        gradients = torch.autograd.grad(total, self._parameters, materialize_grads=True)
+        return {name: term.detach() for name, term in terms.items()}, gradients
 
 
 class GraphedStep(PlainStep):
@@ -182,9 +183,9 @@ class GraphedStep(PlainStep):
 
     def __init__(self, detector: Detector, scaler: torch.amp.GradScaler, stream: CudaStream) -> None:
         super().__init__(detector, scaler)
-        self._graphs = Graphs[Tensor](stream)
+        self._graphs = Graphs[LossTerms](stream)
 
-    def __call__(self, images: Tensor, targets: Targets) -> Tensor:
+    def __call__(self, images: Tensor, targets: Targets) -> LossTerms:
         return self._graphs.run(self._accumulate, self._discarded_step, images, targets)
 
     def warm_up(self, images: Tensor, targets: Targets) -> None:

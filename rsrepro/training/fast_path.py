@@ -196,7 +196,7 @@ def _step(
             parameter.grad = gradient
         scaler = torch.amp.GradScaler(stream.device.type, loss_scale or 1.0, enabled=loss_scale is not None)
         step = GraphedStep(trial, scaler, stream.with_own_memory()) if path.graphs else PlainStep(trial, scaler)
-        terms = step(images, targets).clone()
+        terms = torch.stack(list(step(images, targets).values()))
     buffers = zip(trial.buffers(), detector.buffers(), strict=True)
     moves = [(after - before).flatten() for after, before in buffers if after.is_floating_point()]
     return {
@@ -218,7 +218,7 @@ def _validation_agrees(detector: Detector, images: Tensor, targets: Targets, amp
                 return False
             plain, replayed = validation.run_batch(images, targets)[0], validation.replay(images, targets)[0]
             # Half precision can overflow while the norms' statistics are young, and then does so in both.
-            return torch.allclose(replayed, plain, rtol=TOLERANCE, equal_nan=True)
+            return all(replayed[name].allclose(term, rtol=TOLERANCE, equal_nan=True) for name, term in plain.items())
         except Exception as error:
             _as_reason(error)
             return False

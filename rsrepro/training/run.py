@@ -2,8 +2,7 @@
 
 import logging
 import platform
-import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
@@ -32,11 +31,10 @@ from rsrepro.training.cuda_graphs import CudaStream
 from rsrepro.training.job import Resources
 from rsrepro.training.schedule import Schedule
 from rsrepro.training.state import STATE_KEY, load_weights, preserved, weights_of
+from rsrepro.training.tensorboard import TensorBoardWriter
 from rsrepro.training.trainer import Counters, Trainer
 from rsrepro.training.validation import Validation
 from rsrepro.workspace import Workspace
-
-LOSS_NAMES = ("box_loss", "cls_loss", "dfl_loss")
 
 
 class Snapshot(NamedTuple):
@@ -113,7 +111,7 @@ class TrainingRun:
         if index.ends_epoch:
             self._end_epoch(validated=index.subset == "val")
             if self.tensorboard:
-                self.tensorboard.write(self.history)
+                self.tensorboard.write(self.history, self.trainer.losses.names)
 
     def checkpoint(self) -> None:
         """Save all that resuming needs. A run whose loss is no longer finite is stored as diverged instead."""
@@ -158,7 +156,7 @@ class TrainingRun:
             self._validation = Validation(ema, self.spec.recipe.amp, self.stream, graphs=graphs)
         self._validation.add(images, targets, placements, subset)
         if subset == "test" and self._best:
-            with preserved(ema):  # The best epoch's values on classes and in globals come with its weights.
+            with preserved(ema):  # Loading weights also sets Python state, so restore it.
                 last = self._ema_weights()
                 load_weights(ema, self._best.weights, self.trainer.as_built)
                 self._validation.add(images, targets, placements, "test of the best")
@@ -173,7 +171,9 @@ class TrainingRun:
             self.history.append(Epoch(train_loss=train_loss))
             return
         assert self._validation is not None
-        val_loss, found = self._validation.end()
+        terms, found = self._validation.end()
+        self.trainer.losses.include(terms or ())
+        val_loss = terms and [terms.get(name, 0.0) for name in self.trainer.losses.names]
         self.history.append(Epoch(train_loss=train_loss, val_loss=val_loss, accuracy=accuracy(found, self._labels)))
         detections: dict[ScoredSubset, Detections] = {"val": found}
         is_last = len(self.history) == self.spec.recipe.epochs
@@ -211,6 +211,7 @@ class TrainingRun:
             **scores,
             best_epoch=best_epoch(self.history) if kept else None,
             history=tuple(self.history),
+            loss_names=tuple(self.trainer.losses.names),
             initial_weights_sha256=self._initial_sha256,
             weights_sha256=tensors_sha256(last) if last else None,
             train_seconds=self.seconds,
@@ -219,32 +220,6 @@ class TrainingRun:
         )
         self._folder.finish(result)
         self.final = True
-
-
-class TensorBoardWriter:
-    """A run's per-epoch losses and scores, as TensorBoard events."""
-
-    def __init__(self, workspace: Workspace, spec: RunSpec) -> None:
-        from tensorboardX import SummaryWriter
-
-        name = re.sub(r"[^\w+=.-]", "_", spec.model.name, flags=re.ASCII)[:100]
-        folder = workspace.tensorboard / f"{name}_seed{spec.seed}_{spec.id[:8]}"
-        # A resumed run writes its whole history again, in the place of what a lost attempt wrote.
-        self._writer, self._written = SummaryWriter(str(folder), purge_step=0), 0
-
-    def write(self, history: Sequence[Epoch]) -> None:
-        """Add the epochs that are new."""
-        for number, epoch in list(enumerate(history, 1))[self._written :]:
-            values = {f"metrics/{name}": value for name, value in epoch.accuracy or ()}
-            for subset, losses in [("train", epoch.train_loss), ("val", epoch.val_loss or ())]:
-                values |= {f"{subset}/{name}": value for name, value in zip(LOSS_NAMES, losses, strict=False)}
-            for tag, value in values.items():
-                self._writer.add_scalar(tag, value, number)
-        self._written = len(history)
-        self._writer.flush()
-
-    def close(self) -> None:
-        self._writer.close()
 
 
 def fitness(result: Accuracy) -> float:

@@ -9,6 +9,7 @@ from rsrepro.training.checkpoint import under
 from rsrepro.training.cuda_graphs import CudaStream, GraphedStep, PlainStep
 from rsrepro.training.ema import Ema
 from rsrepro.training.fast_path import TrainingPath, take_path
+from rsrepro.training.losses import LossSums
 from rsrepro.training.schedule import Schedule
 from rsrepro.training.state import capture, holders_of, load_weights, preserved, weights_of
 
@@ -23,6 +24,7 @@ class Counters(Record):
     last_update_step: int
     average_updates: int
     loss_scaler: dict[str, float | int]
+    loss_names: tuple[str, ...] = ()  # Where they were not stored, the next step names the sums, in their order.
 
 
 def parameter_groups(network: nn.Module) -> dict[str, list[nn.Parameter]]:
@@ -53,7 +55,7 @@ class Trainer:
         self._optimizer = self._make_optimizer(fused=stream.device.type == "cuda")
         self._scaler = torch.amp.GradScaler(stream.device.type, enabled=schedule.recipe.amp)
         self._step_function = PlainStep(detector, self._scaler)
-        self._loss_sum = torch.zeros(3, device=stream.device)
+        self.losses = LossSums()
 
     @property
     def ema(self) -> Detector:
@@ -79,19 +81,19 @@ class Trainer:
             images: (batch, 3, height, width) RGB values in [0, 1], on the trainer's device.
             targets: The batch's objects.
         """
-        self._loss_sum += self._step_function(images, targets) / len(images)
+        self.losses.add(self._step_function(images, targets), len(images))
         if self.steps - self._last_update_step >= self._schedule.batches_per_update(self.steps):
             self._update()
         self.steps += 1
 
     def is_finite(self) -> bool:
         """Tell whether every loss of this epoch was finite. This waits for the device, so do not call it each step."""
-        return bool(self._loss_sum.isfinite().all())
+        return self.losses.is_finite()
 
     def end_epoch(self) -> list[float]:
-        """Return the epoch's mean loss terms, and reset them for the next epoch."""
-        mean = (self._loss_sum / self._schedule.steps_per_epoch).tolist()
-        self._loss_sum.zero_()
+        """Return the epoch's mean loss terms, in the order of `losses.names`, and reset them for the next epoch."""
+        mean = (self.losses.values / self._schedule.steps_per_epoch).tolist()
+        self.losses.values.zero_()
         if not self._schedule.recipe.carry_gradients:
             self._optimizer.zero_grad(set_to_none=False)
         return mean
@@ -99,7 +101,7 @@ class Trainer:
     def tensors(self) -> dict[str, Tensor]:
         """Return every tensor that a checkpoint needs, by name."""
         networks = weights_of(self.detector, self.as_built, "raw/") | weights_of(self.ema, self.as_built, "averaged/")
-        return networks | self._own_tensors()
+        return networks | {"loss_sum": self.losses.values} | self._optimizer_tensors()
 
     def counters(self) -> Counters:
         return Counters(
@@ -107,20 +109,22 @@ class Trainer:
             last_update_step=self._last_update_step,
             average_updates=self._ema.updates,
             loss_scaler=self._scaler.state_dict(),
+            loss_names=tuple(self.losses.names),
         )
 
     def restore(self, tensors: dict[str, Tensor], counters: Counters) -> None:
         """Load what `tensors` and `counters` returned."""
         load_weights(self.detector, under("raw/", tensors))
         load_weights(self.ema, under("averaged/", tensors))
-        for name, tensor in self._own_tensors().items():
+        for name, tensor in self._optimizer_tensors().items():
             tensor.copy_(tensors[name])
+        self.losses.names, self.losses.values = list(counters.loss_names), tensors["loss_sum"].clone()
         self.steps, self._last_update_step = counters.steps, counters.last_update_step
         self._ema.updates = counters.average_updates
         self._scaler.load_state_dict(counters.loss_scaler)
 
-    def _own_tensors(self) -> dict[str, Tensor]:
-        tensors = {"loss_sum": self._loss_sum}
+    def _optimizer_tensors(self) -> dict[str, Tensor]:
+        tensors: dict[str, Tensor] = {}
         for name, parameter in self._parameters.items():
             kept = self._optimizer.state[parameter] | {"grad": parameter.grad}
             tensors |= {f"{kind}/{name}": tensor for kind, tensor in kept.items()}

@@ -12,14 +12,16 @@ from torch import Tensor
 
 from rsrepro.datasets.record import Pixels, Sample
 from rsrepro.metrics.detections import Detections
-from rsrepro.models.detector import DenseDetector, Detector, Targets, place
+from rsrepro.models.detector import DenseDetector, Detector, LossTerms, Targets, place
 from rsrepro.models.inference import LetterboxParams, restore
 from rsrepro.models.yolo import YoloDetector
+from rsrepro.models.yolo_loss import scaled
 from rsrepro.studies.recipe import Recipe
 from rsrepro.training.batches import EvaluationBatches
 from rsrepro.training.cuda_graphs import CudaStream, Graphs
 from rsrepro.training.images import ImageCache
 from rsrepro.training.kernels import kernel_fault
+from rsrepro.training.losses import LossSums
 from rsrepro.training.state import holders_of, preserved
 from rsrepro.utils import OnProgress, silent
 
@@ -27,6 +29,8 @@ NMS_KERNEL_MAX_DET = 2048  # The kernel holds an image's detections in registers
 
 BatchDetections = Tensor | list[Tensor]
 """Each image's detections as rows of box, confidence and class. Rows of zero confidence are padding."""
+
+_Batch = tuple[LossTerms, BatchDetections, dict[int, LetterboxParams]]
 
 
 class Validation:
@@ -41,8 +45,8 @@ class Validation:
         self._end2end = isinstance(detector, YoloDetector) and detector.end2end
         self._nms_kernel = not self._end2end and _can_use_nms_kernel(detector, stream.device)
         self.has_graphs = graphs and (self._nms_kernel or self._end2end)
-        self._graphs = Graphs[tuple[Tensor, Any]](stream)
-        self._passes: dict[str, list[tuple[Tensor, BatchDetections, dict[int, LetterboxParams]]]] = defaultdict(list)
+        self._graphs = Graphs[tuple[LossTerms, Any]](stream)
+        self._passes: dict[str, list[_Batch]] = defaultdict(list)
 
     @torch.no_grad()
     def add(self, images: Tensor, targets: Targets, placements: dict[int, LetterboxParams], name: str = "val") -> None:
@@ -54,24 +58,26 @@ class Validation:
                 loss, found = self.run_batch(images, targets)
         self._passes[name].append((loss, found, placements))
 
-    def end(self, name: str = "val") -> tuple[Sequence[float] | None, Detections]:
-        """Return a pass's mean loss and its detections. The loss is None if half precision overflowed."""
+    def end(self, name: str = "val") -> tuple[dict[str, float] | None, Detections]:
+        """Return a pass's mean loss terms and its detections. The terms are None if half precision overflowed."""
         losses, found, placements = zip(*self._passes.pop(name), strict=True)
-        loss = torch.stack(losses).mean(0)
-        return loss.tolist() if loss.isfinite().all() else None, gather_detections(found, placements)
+        sums = LossSums()
+        for terms in losses:
+            sums.add(terms)
+        return sums.means(len(losses)) if sums.is_finite() else None, gather_detections(found, placements)
 
-    def replay(self, images: Tensor, targets: Targets) -> tuple[Tensor, BatchDetections]:
+    def replay(self, images: Tensor, targets: Targets) -> tuple[LossTerms, BatchDetections]:
         """Do what `run_batch` does, as a CUDA graph."""
         loss, found = self._graphs.run(self.run_batch, self.run_batch, images, targets)
-        return loss.clone(), found.clone()
+        return {name: term.clone() for name, term in loss.items()}, found.clone()
 
-    def run_batch(self, images: Tensor, targets: Targets | None) -> tuple[Tensor, BatchDetections]:
-        """Return a batch's loss terms, which are zero without targets, and its detections."""
+    def run_batch(self, images: Tensor, targets: Targets | None) -> tuple[LossTerms, BatchDetections]:
+        """Return a batch's loss terms, of which there are none without targets, and its detections."""
         detector, size_hw = self._detector, (images.shape[2], images.shape[3])
         # A cached cast of a weight would be frozen into a graph.
         with torch.autocast(images.device.type, torch.float16, self._amp, cache_enabled=False):
             outputs = detector(images)
-            loss = images.new_zeros(3) if targets is None else detector.loss(outputs, targets, size_hw) / len(images)
+            loss = {} if targets is None else scaled(detector.loss_terms(outputs, targets, size_hw), 1 / len(images))
             if self._end2end:
                 return loss, cast(YoloDetector, detector).select(outputs, size_hw)
             if not self._nms_kernel:

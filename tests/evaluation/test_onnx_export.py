@@ -48,7 +48,7 @@ class Noisy(DenseDetector):
     def forward(self, images):
         return [images[:, 0, :, :4] + torch.rand_like(images[:, 0, :, :4])]
 
-    def loss(self, outputs, targets, size_hw):
+    def loss_terms(self, outputs, targets, size_hw):
         raise NotImplementedError
 
     def decode(self, outputs, size_hw):

@@ -30,7 +30,7 @@ class RedFinder(Detector):
     def forward(self, images):
         return [images]
 
-    def loss(self, outputs, targets, size_hw):
+    def loss_terms(self, outputs, targets, size_hw):
         raise NotImplementedError
 
     def detect(self, outputs, size_hw):

@@ -303,7 +303,6 @@ def test_a_built_in_module_or_a_stock_block_can_go_elsewhere(study):
         ("modules: {a: {replace: 5, class: Plain}}", r"'a' failed at layer 5: .*and not \(2, any, 4, 4\)"),
         ("baseline: yolov3-tiny\nmodules: [brfm]", "'brfm' has no place in yolov3-tiny"),
         ("baseline: yolov8n-p2\nmodules: [p2]", "finest level is P3"),
-        ("baseline: yolov8n-rtdetr\nmodules: [giou]", "RT-DETR has a loss .* of its own"),
     ],
 )
 def test_a_mistake_names_the_layer(study, text, message):

@@ -20,6 +20,10 @@ def crowded_targets(count):
     return Targets((torch.randint(2, (count,)) * 2).sort().values, torch.randint(CLASSES, (count,)), boxes)
 
 
+def vector(terms):
+    return torch.stack(list(terms.values()))
+
+
 def stock_loss(box_logits, class_logits, maps, targets, recipe):
     host = torch.nn.Linear(1, 1)
     host.args, host.model = recipe, [SimpleNamespace(stride=STRIDES, nc=CLASSES, reg_max=16)]
@@ -45,7 +49,7 @@ def test_terms_and_gradients_equal_ultralytics(seed, slots, objects, floor, monk
     targets, recipe = crowded_targets(objects), Recipe(small_box_floor=floor)
 
     padded, criterion = targets.padded(slots) if slots else targets, ours.Criterion(recipe, 16 * floor)
-    terms = ours.yolo_loss(*logits, anchors, strides[:, 0], (HEIGHT, WIDTH), padded, criterion)
+    terms = vector(ours.yolo_loss(*logits, anchors, strides[:, 0], (HEIGHT, WIDTH), padded, criterion))
     expected = stock_loss(*logits, maps, targets, recipe)
     torch.testing.assert_close(terms, expected, rtol=1e-4, atol=1e-6)
     torch.testing.assert_close(
@@ -59,7 +63,7 @@ def test_overflowed_outputs_give_a_loss_that_is_not_finite_rather_than_an_error(
     terms = ours.yolo_loss(
         *logits, anchors, strides[:, 0], (HEIGHT, WIDTH), crowded_targets(9), ours.Criterion(Recipe())
     )
-    assert not terms.isfinite().any()
+    assert not vector(terms).isfinite().any()
 
 
 @pytest.mark.parametrize("objects", [0, 12, 150])
@@ -75,15 +79,18 @@ def test_other_heads_and_users_losses_equal_ultralytics_too(bins, one_to_one, ob
 
     def box_loss(predicted, true, valid):
         seen.append((true, true[valid]))
-        return (predicted - true).abs().sum(1) / 50
+        return {"l1": (predicted - true).abs().sum(1) / 50, "left": predicted[:, 0].square() / 1e4}
 
     def class_loss(logits, targets):
-        return (logits.sigmoid() - targets).square()
+        return {"square": (logits.sigmoid() - targets).square(), "size": logits.square() / 100}
 
     targets, criterion = crowded_targets(objects), ours.Criterion(Recipe(), 16, one_to_one, box_loss, class_loss)
     head = SimpleNamespace(stride=STRIDES, nc=CLASSES, reg_max=bins)
     terms = ours.yolo_loss(*logits, anchors, strides[:, 0], (HEIGHT, WIDTH), targets.padded(256), criterion)
     expected = with_own_parts(head, logits, sizes, targets, criterion)
+    assert list(terms) == ["box l1", "box left", "class square", "class size", "DFL" if bins > 1 else "L1"]
+    assert list(expected) == list(terms) or not objects
+    terms, expected = vector(terms), vector({name: expected.get(name, expected.get("box")) for name in terms})
     torch.testing.assert_close(terms, expected, rtol=1e-4, atol=1e-6)
     torch.testing.assert_close(
         torch.autograd.grad(terms.sum(), logits), torch.autograd.grad(expected.sum(), logits), rtol=1e-3, atol=1e-5

@@ -137,14 +137,14 @@ def test_a_fault_in_the_static_loss_or_the_graph_gives_the_plain_path(tmp_path, 
         )
 
     def replaying_nothing(stream, work):
-        return lambda: torch.ones(3)
+        return lambda: dict(zip("abc", torch.ones(3), strict=True))
 
     def failing(stream, work):
         raise RuntimeError("operation not permitted when stream is capturing")
 
     monkeypatch.setattr(
         *{
-            "loss": (yolo, "yolo_loss", lambda *arguments: yolo_loss.yolo_loss(*arguments) * 1.1),
+            "loss": (yolo, "yolo_loss", lambda *arguments: yolo_loss.scaled(yolo_loss.yolo_loss(*arguments), 1.1)),
             "padding": (Targets, "padded", padded_with_real_boxes),
             "replay": (CudaStream, "capture_graph", replaying_nothing),
             "capture": (CudaStream, "capture_graph", failing),

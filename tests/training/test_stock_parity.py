@@ -57,8 +57,8 @@ class WithStockLoss(torch.nn.Module):
     def forward(self, images):
         return self.model(images)
 
-    def loss(self, outputs, batch, size_hw):
-        return self.model.loss(batch, outputs)[0]
+    def loss_terms(self, outputs, batch, size_hw):
+        return dict(zip("abc", self.model.loss(batch, outputs)[0], strict=True))
 
 
 @pytest.fixture(scope="module", params=OPTIMIZERS)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torchvision.ops import box_convert, box_iou
 
 from rsrepro.models._ultralytics import metrics
-from rsrepro.models.detector import DenseDetector, SizeHW, Targets
+from rsrepro.models.detector import DenseDetector, LossTerms, SizeHW, Targets
 
 ANCHORS_PER_CELL = 3
 OBJECTNESS = 4  # Its place in a prediction, which is x, y, w, h, objectness, and then the classes.
@@ -251,7 +251,7 @@ class AnchorDetector(DenseDetector):
         probabilities = logits[..., OBJECTNESS:].sigmoid()
         return boxes_xyxy, probabilities[..., :1] * probabilities[..., 1:]
 
-    def loss(self, outputs: Sequence[Tensor], targets: Targets, size_hw: SizeHW) -> Tensor:
+    def loss_terms(self, outputs: Sequence[Tensor], targets: Targets, size_hw: SizeHW) -> LossTerms:
         (logits,) = outputs
         batch, prior_count, _ = logits.shape
         priors = self.head.priors(size_hw)
@@ -274,7 +274,8 @@ class AnchorDetector(DenseDetector):
             CLASS_GAIN_PER_CLASS * self.head.num_classes * (share_of_level * class_error.mean(1)).sum(),
             self.objectness_gain * self._objectness_error(logits[..., OBJECTNESS].float(), quality, size_hw),
         ]
-        return torch.stack(terms) * (batch * 3 / len(self.head.strides))
+        scale = batch * 3 / len(self.head.strides)
+        return {name: term * scale for name, term in zip(("box", "class", "objectness"), terms, strict=True)}
 
     def _objectness_error(self, logits: Tensor, quality: Tensor, size_hw: SizeHW) -> Tensor:
         errors = F.binary_cross_entropy_with_logits(logits, quality, reduction="none")

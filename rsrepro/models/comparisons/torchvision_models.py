@@ -17,7 +17,7 @@ from torchvision.models.detection.roi_heads import fastrcnn_loss
 from torchvision.models.detection.rpn import concat_box_prediction_layers
 from torchvision.ops import MultiScaleRoIAlign, box_convert, box_iou
 
-from rsrepro.models.detector import DenseDetector, Detector, SizeHW, Targets
+from rsrepro.models.detector import DenseDetector, Detector, LossTerms, SizeHW, Targets
 from rsrepro.models.nms import MIN_CONFIDENCE, NMS_IOU
 from rsrepro.studies.recipe import Recipe
 from rsrepro.utils import GREY
@@ -99,7 +99,7 @@ class Ssd(DenseDetector):
             levels.append(torch.stack(torch.broadcast_tensors(x, y, *sizes_wh.unbind(1)), -1).view(-1, 4))
         return box_convert(torch.cat(levels), "cxcywh", "xyxy")
 
-    def loss(self, outputs: Sequence[Tensor], targets: Targets, size_hw: SizeHW) -> Tensor:
+    def loss_terms(self, outputs: Sequence[Tensor], targets: Targets, size_hw: SizeHW) -> LossTerms:
         batch, defaults = len(outputs[0]), self.default_boxes(size_hw)
         objects = per_image(targets, batch)
         unmatched = torch.full((len(defaults),), -1, device=defaults.device)
@@ -109,7 +109,7 @@ class Ssd(DenseDetector):
         ]
         predicted = {"bbox_regression": outputs[0].float(), "cls_logits": outputs[1].float()}
         terms = self.stock.compute_loss(objects, predicted, [defaults] * batch, matches)
-        return torch.stack([terms["bbox_regression"], terms["classification"], defaults.new_zeros(())]) * batch
+        return {"box": terms["bbox_regression"] * batch, "class": terms["classification"] * batch}
 
     def decode(self, outputs: Sequence[Tensor], size_hw: SizeHW) -> tuple[Tensor, Tensor]:
         # The coder takes a row of deltas for each default box, so the images go side by side in that row.
@@ -161,7 +161,7 @@ def ssd300(num_classes: int, recipe: Recipe) -> Ssd:
 class FasterRcnn(Detector):
     """Faster R-CNN. Its `forward` stops at the proposal head, because the sampled regions depend on the targets.
 
-    The box term covers both stages, and the third term is the proposals' objectness.
+    The box term covers both stages, and the objectness term is the proposals'.
     """
 
     def __init__(self, backbone: nn.Module, **settings: Any) -> None:
@@ -177,7 +177,7 @@ class FasterRcnn(Detector):
         objectness, deltas = self.rpn.head(maps)
         return [*maps, *objectness, *deltas]
 
-    def loss(self, outputs: Sequence[Tensor], targets: Targets, size_hw: SizeHW) -> Tensor:
+    def loss_terms(self, outputs: Sequence[Tensor], targets: Targets, size_hw: SizeHW) -> LossTerms:
         batch = len(outputs[0])
         objects = per_image(targets, batch)
         anchors, objectness, deltas, proposals = self._propose(outputs, size_hw)
@@ -187,7 +187,8 @@ class FasterRcnn(Detector):
 
         regions, _, labels, target_deltas = self.roi_heads.select_training_samples(proposals, objects)
         class_loss, box_loss = fastrcnn_loss(*self._second_stage(outputs, regions, size_hw), labels, target_deltas)
-        return torch.stack([box_loss + proposal_loss, class_loss, objectness_loss]) * batch
+        terms = {"box": box_loss + proposal_loss, "class": class_loss, "objectness": objectness_loss}
+        return {name: term * batch for name, term in terms.items()}
 
     def detect(self, outputs: Sequence[Tensor], size_hw: SizeHW) -> list[Tensor]:
         *_, regions = self._propose(outputs, size_hw)

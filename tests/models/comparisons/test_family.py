@@ -72,7 +72,7 @@ def test_parameter_count(name, detector):
 def test_one_image_trains_every_parameter_and_one_without_objects_is_harmless(detector):
     outputs = detector.train()(images(1, 64, 64))
     with_objects, without = (detector.loss(outputs, targets, (64, 64)) for targets in (OBJECTS, NOTHING))
-    assert with_objects.shape == without.shape == (3,)
+    assert with_objects.shape == without.shape
     assert with_objects[0] > 0 == without[0]
 
     trained = [parameter for parameter in detector.parameters() if parameter.requires_grad]

@@ -61,7 +61,7 @@ def test_faster_rcnn_has_torchvisions_detections_with_classes_from_zero(faster_r
 def test_ssd_has_torchvisions_loss_and_boxes():
     detector, images = Ssd(3, 64), torch.rand(2, 3, 64, 64)
     outputs, terms = detector(images), detector.stock(list(images), OBJECTS)
-    expected = torch.stack([terms["bbox_regression"], terms["classification"], torch.zeros(())])
+    expected = torch.stack([terms["bbox_regression"], terms["classification"]])
     torch.testing.assert_close(detector.loss(outputs, TARGETS, (64, 64)), 2 * expected)
 
     boxes_xyxy, scores = detector.decode(outputs, (64, 64))
