@@ -72,8 +72,8 @@ class Result(Record):
     def scores_on(self, subset: ScoredSubset) -> dict[ScoringProtocol, Scores]:
         return self.test_scores if subset == "test" else self.scores
 
-    def loss_curves(self, subset: Literal["train", "val"]) -> dict[str, list[float | None]]:
-        """Return each term's value in each epoch, or None where it has none. Terms that are always 0 are left out."""
+    def loss_curves(self, subset: str) -> dict[str, list[float | None]]:
+        """Return each term's "train" or "val" loss by epoch, or None. A term that is always 0 is left out."""
         epochs = [dict(zip(self.loss_names, getattr(e, f"{subset}_loss") or (), strict=False)) for e in self.history]
         curves = {name: [terms.get(name) for terms in epochs] for name in self.loss_names}
         return {name: values for name, values in curves.items() if any(values)}

@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from rsrepro.errors import UserError, unknown
 from rsrepro.records import Record, list_mistakes
+from rsrepro.yaml_reader import Unquoted, typed
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -129,7 +130,9 @@ def differences(recipe: Recipe, original: Recipe) -> dict[str, Value]:
 
 
 def _plain(value: Value) -> Value:
-    """Give all spellings of a number one value, so that equal recipes hash equally: 1e2 is 100, and -0.0 is 0."""
+    """Give all spellings of a number one value, so that equal recipes hash equally: 1e2 is 100, and `off` is 0."""
+    if typed(Unquoted(value)) is False:
+        return 0
     if not isinstance(value, bool):
         with suppress(ValueError):
             number = float(value)

@@ -32,7 +32,7 @@ def test_rt_detr_with_our_giou_has_its_own_loss_and_with_another_only_the_box_te
         return detector.loss_terms(detector(torch.rand(2, 3, 128, 160)), targets, (128, 160))
 
     stock, giou, nwd = (terms(f"yolov8n-rtdetr{module}") for module in ("", "+giou", "+nwd"))
-    torch.testing.assert_close(giou, stock)
+    torch.testing.assert_close(giou, stock, rtol=1e-5, atol=0)
     assert [name for name in stock if not nwd[name].isclose(stock[name])] == ["box"]
     assert nwd["box"].requires_grad
     assert terms("yolov8n-rtdetr+nwd", NO_TARGETS)["box"] == 0

@@ -199,14 +199,22 @@ def confusion(data: FigureData) -> PrintedFigure:
 
 def losses(data: FigureData) -> PrintedFigure:
     """Describe the loss curves."""
-    terms = _histories(data, lambda epoch: (*epoch.train_loss, *(epoch.val_loss or [None] * 3)))
-    names = [f"{side} {term} loss" for side in ("Training", "Validation") for term in ("box", "class", "DFL")]
-    panels = {name: [model[..., index] for model in terms] for index, name in enumerate(names)}
-    text = f"Loss terms by epoch: {_band(data)}. A head without distribution focal loss (DFL) shows its third term."
-    if data.experiment.splits[data.dataset].oriented:
+    results = [list(row.results.values()) for row in data.rows]
+    terms = list(dict.fromkeys(term for seeds in results for each in seeds for term in each.loss_curves("train")))
+    panels = {}
+    for subset, side in [("train", "Training"), ("val", "Validation")]:
+        curves = [[(each.loss_curves(subset), [None] * len(each.history)) for each in seeds] for seeds in results]
+        for term in terms:
+            rows = [[known.get(term, absent) for known, absent in seeds] for seeds in curves]
+            panels[f"{side} {term} loss"] = [np.array(seeds, float) for seeds in rows]
+    text = f"Loss terms by epoch: {_band(data)}."
+    if any("loss_names" not in each.model_fields_set for seeds in results for each in seeds):
+        text += " A head without distribution focal loss (DFL) shows its third term there."
+    if data.experiment.splits[data.dataset].oriented and "angle" not in terms:
         text += " The box term includes the loss on the angle."
+    columns = len(terms) if len(terms) <= 4 else 2
     return PrintedFigure(
-        data.caption(text, protocol=False), partial(plots.curves_plot, data.labels, panels, 3, losses=True)
+        data.caption(text, protocol=False), partial(plots.curves_plot, data.labels, panels, columns, losses=True)
     )
 
 
