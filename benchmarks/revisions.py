@@ -9,7 +9,6 @@ import json
 from pathlib import Path
 
 from rsrepro.catalog import revisions
-from rsrepro.catalog.built_in import ENTRIES
 from rsrepro.models import listing
 from rsrepro.records import digest
 from rsrepro.studies.load import PAPERS, load_study
@@ -22,9 +21,9 @@ def write(path: Path, entries: dict[str, list]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("changed", nargs="*", metavar="NAME", help="an entry whose meaning has changed")
+    parser.add_argument("changed", nargs="*", metavar="NAME", help="an entry or file whose meaning has changed")
     changed = parser.parse_args().changed
-    fingerprints = {entry.name: value for entry in ENTRIES if (value := revisions.fingerprint(entry))}
+    fingerprints = revisions.all_fingerprints()
     if unknown := set(changed) - fingerprints.keys():
         parser.error(f"There is no entry {', '.join(sorted(unknown))}.")
     recorded = {}

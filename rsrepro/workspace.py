@@ -1,4 +1,4 @@
-"""Open the one folder that everything is written under, name its parts, and migrate it from an earlier format."""
+"""Open the one folder that everything is written under, check its format, and name its parts."""
 
 import os
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from pathlib import Path
 from rsrepro.errors import UserError
 from rsrepro.files import write_atomically
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 DEFAULT_WORKSPACE = Path("rsrepro-work")
 WORKSPACE_VARIABLE = "RSREPRO_WORKSPACE"
 _VERSION_FILE = "format-version"
@@ -36,6 +36,7 @@ class Workspace:
     scenes = _Folder()  # The few validation images that figures show.
     code = _Folder()  # The marks of the code that may be run, and copies to read of other code.
     weights = _Folder()  # Pretrained weights, each file named by its SHA-256.
+    reads = _Folder()  # The files and variables that users' code has read, each named by its SHA-256.
     datasets = _Folder()  # Downloads, unpacked archives, tiles and the demo's scenes.
     report = _Folder()
     exports = _Folder()
@@ -46,7 +47,7 @@ class Workspace:
 
     @classmethod
     def open(cls, root: Path | str, *, create: bool = False, migrate: bool = True) -> "Workspace":
-        """Check the folder's format, and migrate it if that is an earlier one.
+        """Check the folder's format, and raise its number if that is an earlier one.
 
         Args:
             root: The workspace's folder.
@@ -60,8 +61,9 @@ class Workspace:
             )
         if workspace.exists:
             version = _read_format(workspace.root / _VERSION_FILE)
-            if migrate and os.access(workspace.root, os.W_OK):
-                _migrate(workspace, version)
+            # Earlier records are read as they are. The number only keeps an earlier rsrepro away from later ones.
+            if migrate and version < FORMAT_VERSION and os.access(workspace.root, os.W_OK):
+                write_atomically(workspace.root / _VERSION_FILE, f"{FORMAT_VERSION}\n")
         elif create:
             _create(workspace)
         return workspace
@@ -83,11 +85,6 @@ class Workspace:
     @property
     def is_results_only(self) -> bool:
         return self.results_only_mark.exists()
-
-    @property
-    def format_1_requests(self) -> Path:
-        """The list of the requests that were made before consent to run code was recorded."""
-        return self.code / "format-1-requests.txt"
 
 
 def default_workspace() -> Path:
@@ -116,23 +113,3 @@ def _create(workspace: Workspace) -> None:
             f"Name a new folder instead, such as --workspace {root / 'rsrepro-work'}"
         )
     write_atomically(root / _VERSION_FILE, f"{FORMAT_VERSION}\n")
-
-
-def _migrate(workspace: Workspace, version: int) -> None:
-    """Bring a workspace of an earlier format up to this one.
-
-    A step only adds files, and the format's number is raised after it. So a step that is killed loses nothing, and is
-    simply done again. Records and weights are never rewritten: a field that an old record lacks takes its default, and
-    old weights are renamed as they are read.
-    """
-    step_from = {1: _list_format_1_requests}
-    for earlier in range(version, FORMAT_VERSION):
-        step_from[earlier](workspace)
-        write_atomically(workspace.root / _VERSION_FILE, f"{earlier + 1}\n")
-
-
-def _list_format_1_requests(workspace: Workspace) -> None:
-    """List the requests, whose study files may show whose code the runs hold. Format 1 did not record that."""
-    names = "".join(f"{path.name}\n" for path in sorted(workspace.requests.glob("*.json")))
-    if names and not workspace.is_results_only:
-        write_atomically(workspace.format_1_requests, names)

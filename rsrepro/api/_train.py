@@ -26,7 +26,7 @@ def plan(
     *,
     ablation: bool = True,
     tables: Sequence[int | str] = (),
-    seeds: int | Sequence[int] = 5,
+    seeds: int | Sequence[int] | None = None,
     datasets: Sequence[str] = (),
     models: Sequence[str] = (),
     settings: Mapping[str, Value] | None = None,
@@ -38,19 +38,22 @@ def plan(
         paper: ffr, haf, or the path of a study file.
         ablation: With no `tables`, True asks for what `ablate` trains, and False for what `reproduce` does.
         tables: The numbers of the tables to fill.
-        seeds: How many, counting up from 96, or the seeds themselves.
+        seeds: How many, counting up from 96, or the seeds themselves. The default is 5, or two for each fold.
         datasets: The names of splits. By default they are those of the study's datasets.
         models: Train only these.
         settings: Changes to the recipe, such as {"epochs": 20}.
         workspace: By default, $RSREPRO_WORKSPACE or ./rsrepro-work.
 
     Returns:
-        What to give `train`. Its `run_specs()` lists the runs.
+        What to give `train`. Its `run_specs()` lists the runs. Those of a model with code of your own, or of a
+        control, get their final ids in `train`, which runs the model to see what it reads.
     """
+    from rsrepro.runs.requests import stored_runs
     from rsrepro.studies.plan import plan
 
-    return plan(
-        open_workspace(workspace),
+    opened = open_workspace(workspace)
+    request = plan(
+        opened,
         str(paper),
         ablation=ablation,
         tables=tables,
@@ -59,6 +62,7 @@ def plan(
         models=models,
         settings=settings,
     )
+    return stored_runs(opened).bind(request)
 
 
 def plan_comparison(

@@ -14,9 +14,8 @@ from rsrepro.catalog.built_in import (
     Edit,
     Entry,
     find_entries,
-    full_model_label,
 )
-from rsrepro.catalog.spec import Custom, ModelSpec, UserYaml, Variant, name_of_file, read_user_yaml
+from rsrepro.catalog.spec import Custom, ModelSpec, UserYaml, Variant, canonical_name, name_of_file, read_user_yaml
 from rsrepro.catalog.yaml_config import local_file, read_config
 from rsrepro.errors import UserError
 
@@ -96,11 +95,7 @@ def combine(entries: Sequence[Entry], own: Mapping[str, Custom], name: str) -> M
         if job := _shared_job(first, second):
             raise UserError(f"'{name}': {first.name} and {second.name} cannot be combined, because both {job}.")
     parts = [network, *modules]
-    model = ModelSpec(
-        name=_canonical_name(parts),
-        custom=tuple(own[part.name] for part in parts if part.name in own),
-        network_name=_canonical_name([network, *network_edits]) if network_edits != modules else "",
-    )
+    model = ModelSpec(name=canonical_name(parts), custom=tuple(own[part.name] for part in parts if part.name in own))
     return model.model_copy(update={"revisions": model.current_revisions()})
 
 
@@ -110,10 +105,6 @@ def split_name(name: str, folder: Path) -> list[str]:
     if path and local_file(path[0], folder):
         return [path[0], *(word.strip() for word in name[path.end() :].split("+")[1:])]
     return [word.strip() for word in name.split("+")]
-
-
-def _canonical_name(parts: Sequence[Entry]) -> str:
-    return full_model_label(parts).lower() or "+".join(part.name for part in parts)
 
 
 def _shared_job(first: Entry, second: Entry) -> str:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, get_args
 
@@ -11,6 +11,7 @@ from pydantic import Field, JsonValue
 
 from rsrepro.catalog.built_in import (
     BASELINE,
+    BASELINES,
     BUILT_IN,
     READY_MADE,
     SITES,
@@ -22,10 +23,12 @@ from rsrepro.catalog.built_in import (
     full_model_label,
 )
 from rsrepro.catalog.revisions import revisions
-from rsrepro.catalog.user_code import UserCode, find_class, outline
+from rsrepro.catalog.user_code import UserCode, find_class
 from rsrepro.catalog.yaml_config import is_shipped, read_config, scale_is_assumed, stock_layers
 from rsrepro.errors import UserError
-from rsrepro.records import Record
+from rsrepro.records import Record, digest
+
+_PLACE_FIELDS = ("edit", "options", "sites", "layers")
 
 
 class CustomPart(Record):
@@ -37,16 +40,20 @@ class CustomPart(Record):
     def __hash__(self) -> int:
         return hash(self.name)
 
+    def built_in(self) -> Entry | None:
+        """Return the built-in entry that this part is under another name, if there is one."""
+        return None
+
 
 class PlacedModule(CustomPart):
     """A module with its place in the network, and the keyword arguments that it is made with."""
 
-    slot: Edit  # Any kind of edit. Format 1 had only slots, and stored this field under that name.
+    slot: Edit  # Any kind of edit. Stored records know it by this name.
     options: dict[str, JsonValue] = Field(default_factory=dict)
     sites: tuple[Site, ...] = SITES
     layers: tuple[int | str, ...] = ()
 
-    def _place_identity(self) -> list[object]:
+    def place_identity(self) -> list[object]:
         return [self.options, sorted(set(self.sites)), *sorted(set(self.layers), key=str)]
 
 
@@ -58,7 +65,7 @@ class UserBlock(PlacedModule, UserCode):
         return Entry(self.name, self.label, "own", source, self.slot, self.options, self.sites, self.layers)
 
     def identity(self) -> object:
-        return [self.slot, self.attribute, outline(self.needed()), *self._place_identity(), *self.imports_identity()]
+        return [self.slot, self.code_identity(), *self.place_identity()]
 
 
 class Variant(PlacedModule):
@@ -86,7 +93,12 @@ class Variant(PlacedModule):
         )
 
     def identity(self) -> object:
-        return [self.slot, self.of, *self._place_identity()]
+        return [self.slot, self.of, *self.place_identity()]
+
+    def built_in(self) -> Entry | None:
+        entry, original = self.entry(), BUILT_IN.get(self.of)
+        is_same = original and all(getattr(entry, key) == getattr(original, key) for key in _PLACE_FIELDS)
+        return original if is_same else None
 
 
 class RecipeChange(CustomPart):
@@ -111,12 +123,20 @@ class UserYaml(CustomPart):
         return Entry(self.name, self.label, "own", f"{self.name.removesuffix('.yaml')}.yaml")
 
     def identity(self) -> object:
-        return [self.config, *(code.code_identity() for code in self.classes)] if self.classes else self.config
+        classes = {code.attribute: code.code_identity() for code in self.classes}
+        return self.config | {
+            section: [[source, repeats, classes.get(name, name), given] for source, repeats, name, given in rows]
+            for section in ("backbone", "head")
+            if (rows := self.config[section])
+        }
+
+    def built_in(self) -> Entry | None:
+        return None if self.classes else _baselines_at(self.config["scale"]).get(digest(self.config))
 
     @property
     def is_stock(self) -> bool:
         """Say whether it is a file that Ultralytics ships, unchanged."""
-        return not self.classes and is_shipped(self.name, self.config)
+        return bool(self.built_in()) or (not self.classes and is_shipped(self.name, self.config))
 
 
 class Control(CustomPart):
@@ -129,7 +149,7 @@ class Control(CustomPart):
         return Entry(self.name, self.label, "stock", "", "width")
 
     def identity(self) -> object:
-        return ["width", self.of.identity()]
+        return ["width", self.of.network_identity()]
 
 
 Custom = UserBlock | UserYaml | Variant | RecipeChange | Control
@@ -143,6 +163,26 @@ class Weights(Record):
     path: Path | None = Field(None, exclude=True)  # Not stored: the workspace keeps a copy of the file.
 
 
+class Observed(Record):
+    """What only running a model can tell. The workspace's reads/ keeps each content under its SHA-256."""
+
+    # The files that its code reads. Each is a SHA-256, "present", "absent", or "written" by the code itself.
+    files: dict[str, str] = Field(default_factory=dict)
+    variables: dict[str, str | None] = Field(default_factory=dict)  # Of the environment. A SHA-256, or None if unset.
+    widths: dict[str, int] = Field(default_factory=dict)  # A control's, by layer.
+    params: int = 0  # As it is trained.
+    by: str = ""  # A hash of the code of ours that built it.
+
+    def __hash__(self) -> int:
+        return hash(self.params)
+
+    @property
+    def reads(self) -> list[object]:
+        """Return what a run's id covers of the files and variables. It is empty if the code reads none."""
+        files = [content for content in self.files.values() if content != "written"]
+        return [["reads", files, self.variables]] if files or self.variables else []
+
+
 class ModelSpec(Record):
     """A network and the modules that edit it.
 
@@ -151,10 +191,11 @@ class ModelSpec(Record):
 
     name: str  # Canonical: two spellings of one model have one name.
     custom: tuple[Custom, ...] = ()  # The study's own parts that the name mentions, in its order.
-    revisions: tuple[tuple[str, str], ...] = ()  # Of its built-in parts that have changed since format 1, by name.
+    revisions: tuple[tuple[str, str], ...] = ()  # Of its built-in parts that are not at revision 1, by name.
     oriented: bool = False  # With a head for rotated boxes. The split decides it, and so its id covers it.
     weights: Weights | None = None
-    network_name: str = ""  # The name without the modules that only change the recipe, if it has such.
+    observed: Observed | None = None  # Set for each run, where `needs_observing`.
+    network_name: str = Field("", exclude=True)  # Only in earlier records.
 
     @cached_property
     def parts(self) -> tuple[Entry, ...]:
@@ -215,6 +256,11 @@ class ModelSpec(Record):
             return True
         return bool(self.modules) and self.network != BASELINE
 
+    @property
+    def needs_observing(self) -> bool:
+        """Say whether its runs' ids depend on what only running it can tell."""
+        return bool(self.control or self.user_code())
+
     def module(self, edit: Edit) -> Entry | None:
         """Return its first module that makes this kind of edit."""
         return next((module for module in self.modules if module.edit == edit), None)
@@ -222,16 +268,28 @@ class ModelSpec(Record):
     def current_revisions(self) -> tuple[tuple[str, str], ...]:
         """Return what `revisions` would be if the model were planned now."""
         originals = [part.original() for part in self.custom if isinstance(part, Variant)]
-        return revisions([*self.parts, *originals])
+        own_code = [] if self.control else self.user_code()
+        return revisions([*self.parts, *originals], [name for code in own_code for name in code.imported()])
 
     def identity(self) -> object:
-        """Return JSON-like content that is equal for equal rows of a table."""
-        return self._identity(self.name, self.custom)
+        """Return JSON-like content that is equal for equal rows of a table, whatever their parts are called."""
+        return [self.network_identity(), self.settings] if self.settings else self.network_identity()
 
     def network_identity(self) -> object:
         """Return what a run's id covers of its model. Changes to the recipe are in the run's recipe instead."""
-        parts = tuple(part for part in self.custom if not isinstance(part, RecipeChange))
-        return self._identity(self.network_name or self.name, parts)
+        own = {part.name: part for part in self.custom}
+        built_in, details = [], list[object]()
+        for entry in self.parts:
+            part = own.get(entry.name)
+            if same := part.built_in() if part else entry:
+                built_in.append(same)
+            elif part and not isinstance(part, RecipeChange):
+                details.append(digest(part.identity()))
+        details = [*sorted(details, key=str), *self.revisions, *(self.observed.reads if self.observed else ())]
+        if self.weights:
+            details.append(["weights", self.weights.sha256])
+        name = canonical_name(sorted(built_in, key=lambda entry: (bool(entry.edit), entry.name)))
+        return [name, *details] if details else name
 
     def user_code(self) -> list[UserCode]:
         """Return each class of the user's that building this model runs."""
@@ -245,11 +303,18 @@ class ModelSpec(Record):
                 found.append(part)
         return found
 
-    def _identity(self, name: str, parts: tuple[Custom, ...]) -> object:
-        details = [*(part.identity() for part in parts), *self.revisions]
-        if self.weights:
-            details.append(["weights", self.weights.sha256])
-        return [name, *details] if details else name
+
+def canonical_name(parts: Sequence[Entry]) -> str:
+    """Name a network and its modules, which are in the order of their names."""
+    return full_model_label(parts).lower() or "+".join(part.name for part in parts)
+
+
+@cache
+def _baselines_at(scale: str) -> dict[str, Entry]:
+    """Return the baselines of one scale, by the hash of their files' content."""
+    other_scale = re.compile(rf"yolov?\d+(?!{re.escape(scale)})[nsmlx]")
+    entries = [entry for name, entry in BASELINES.items() if not other_scale.match(name)]
+    return {digest(read_config(entry.source, folder=None)): entry for entry in reversed(entries)}
 
 
 def name_of_file(reference: str) -> str:

@@ -1,13 +1,15 @@
 """Record a user's class with all the code that it reaches, without running any of it.
 
 Only that part is run and only that part is hashed. So a run's identity covers all the code that made it, while
-comments, layout and the file's other blocks can change without orphaning it.
+comments, layout and the file's other blocks can change without orphaning it. Where the rest of the file could matter,
+as it does to `globals()[name]`, all of the file is run and hashed.
 """
 
 import ast
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cache
 from importlib import metadata
 from importlib.machinery import ModuleSpec, PathFinder
@@ -17,12 +19,21 @@ from pathlib import Path
 
 from pydantic import Field
 
+from rsrepro.catalog.syntax import (
+    acts_on_loading,
+    bound_names,
+    exports,
+    looks_up_names,
+    needed_code,
+    numbered_names,
+    outline,
+    whole_code,
+)
+from rsrepro.catalog.yaml_config import stock_layers
 from rsrepro.errors import UserError
 from rsrepro.records import Record, digest
 
-_DEFINITIONS = (ast.ClassDef, ast.FunctionDef)
-
-HOME = "_._._._._._"
+VIRTUAL_PACKAGE = "_._._._._._"
 """The package that a user's file is taken to be in, so that its relative imports work.
 
 Each _ stands for one of the folders above the file, so that no id holds a folder's name. A helper beside the file is
@@ -33,6 +44,16 @@ recorded as `_/_/_/_/_/_/helper.py`, and one that is imported by its absolute na
 _FRAMEWORK = {"numpy", "rsrepro", "torch", "torchvision", "ultralytics"}
 _RUNS_FILES = {"exec", "run_path", "SourceFileLoader", "spec_from_file_location"}
 
+_code_identities: dict[object, str] = {}  # A report asks for each of them hundreds of times.
+
+
+@dataclass(frozen=True)
+class Locations:
+    """Where a user's files were found. That is neither stored nor compared, so a run holds no path of the machine."""
+
+    file: Path | None = field(default=None, compare=False)
+    helpers: Mapping[str, Path] = field(default_factory=dict, compare=False)
+
 
 class UserCode(Record):
     """A class or function of the user's. It holds its files' content, so it is built without them."""
@@ -42,7 +63,9 @@ class UserCode(Record):
     source: str
     helpers: dict[str, str] = Field(default_factory=dict)  # The user's own files that it imports, by relative path.
     packages: dict[str, str] = Field(default_factory=dict)  # The versions of the installed packages that it imports.
-    is_guarded: bool = False  # Format 1 allowed patches and unrecorded imports, which its finished runs still need.
+    is_guarded: bool = False  # Patches and unrecorded imports are refused. The earliest runs may still need theirs.
+    is_whole: bool = False  # All of its file is run, since it may reach a definition that it does not name.
+    locations: Locations = Field(Locations(), exclude=True)
 
     @property
     def own_modules(self) -> set[str]:
@@ -51,16 +74,29 @@ class UserCode(Record):
 
     def needed(self) -> ast.Module:
         """Return the part of its file that is run and hashed."""
-        return needed_code(self.source, self.attribute, self.own_modules.__contains__)
+        return needed_code(self.source, None if self.is_whole else self.attribute, self.own_modules.__contains__)
+
+    def imported(self) -> list[str]:
+        """List the absolute names of all that it and its helpers import. A name's last part may be no module."""
+        return [name for tree in (self.needed(), *self._helper_trees()) for name in imported(tree, VIRTUAL_PACKAGE)]
 
     def imports_identity(self) -> list[object]:
         """Return what a run's id covers of the imports. It is empty for a file that stands alone."""
-        helpers = {path: digest(outline(whole_code(source))) for path, source in self.helpers.items()}
+        helpers = dict(zip(self.helpers, (digest(outline(tree)) for tree in self._helper_trees()), strict=True))
         return [helpers, self.packages] if helpers or self.packages else []
 
-    def code_identity(self) -> object:
-        """Return JSON-like content that is equal for equal code."""
-        return [self.attribute, outline(self.needed()), *self.imports_identity()]
+    def code_identity(self) -> str:
+        """Return a hash that is equal for equal code, whatever its classes are called."""
+        key = (self.attribute, self.source, self.is_whole, *self.helpers.items(), *self.packages.items())
+        if key not in _code_identities:
+            code = self.needed()
+            names = numbered_names(code, self._helper_trees(), stock_layers())
+            attribute = names.get(self.attribute, self.attribute)
+            _code_identities[key] = digest([attribute, outline(code, names), *self.imports_identity()])
+        return _code_identities[key]
+
+    def _helper_trees(self) -> list[ast.Module]:
+        return [whole_code(source) for source in self.helpers.values()]
 
 
 def read_code(path: Path, attribute: str, folder: Path | None = None) -> UserCode:
@@ -73,7 +109,10 @@ def read_code(path: Path, attribute: str, folder: Path | None = None) -> UserCod
             this folder, and then wherever Python would look.
     """
     source, finder = _read(path), _Imports(path, folder)
-    finder.follow(needed_code(source, attribute, finder.is_own), HOME)
+    part, whole = needed_code(source, attribute, finder.is_own), needed_code(source, None)
+    finder.follow(part, VIRTUAL_PACKAGE)
+    if is_whole := _needs_whole_file(part, whole, finder, _Imports(path, folder)):
+        finder.follow(whole, VIRTUAL_PACKAGE)
     return UserCode(
         file_name=path.name,
         attribute=attribute,
@@ -81,6 +120,26 @@ def read_code(path: Path, attribute: str, folder: Path | None = None) -> UserCod
         helpers=finder.helpers,
         packages=finder.packages,
         is_guarded=True,
+        is_whole=is_whole,
+        locations=Locations(path.absolute(), finder.paths),
+    )
+
+
+def _needs_whole_file(part: ast.Module, whole: ast.Module, of_part: "_Imports", of_whole: "_Imports") -> bool:
+    """Tell whether the named part of a file could behave otherwise by itself than it does within the whole."""
+    if len(part.body) == len(whole.body):
+        return False
+    if any(map(looks_up_names, [part, *map(whole_code, of_part.helpers.values())])):
+        return True
+    kept = {statement.lineno for statement in part.body}
+    if any(acts_on_loading(statement) for statement in whole.body if statement.lineno not in kept):
+        return True
+    # A file that only the other definitions import may enter its classes in a registry that this part reads.
+    with suppress(UserError):
+        of_whole.follow(whole, VIRTUAL_PACKAGE)
+    others = [whole_code(source) for name, source in of_whole.helpers.items() if name not in of_part.helpers]
+    return bool(of_part.helpers or of_part.packages) and any(
+        acts_on_loading(each) for tree in others for each in tree.body
     )
 
 
@@ -97,12 +156,12 @@ def find_class(
             file leaves out of `__all__`: a fork's files often hold private copies of Conv.
     """
     sources = {path: _read(path) for path in files}
-    defining = [path for path in files if name in _bound_names(sources[path], definitions=True)]
-    exports = {path: _exports(sources[path]) for path in defining}
-    if listing := [path for path in defining if name in (exports[path] or ())]:
+    defining = [path for path in files if name in bound_names(sources[path], definitions=True)]
+    listed = {path: exports(sources[path]) for path in defining}
+    if listing := [path for path in defining if name in (listed[path] or ())]:
         defining = listing
     elif is_stock:
-        defining = [path for path in defining if exports[path] is None]
+        defining = [path for path in defining if listed[path] is None]
     if defining:
         first, *others = (read_code(path, name, folder) for path in defining)
         for path, other in zip(defining[1:], others, strict=True):
@@ -113,69 +172,17 @@ def find_class(
                 )
         return first
     for path in () if is_stock else files:
-        if (bound := _bound_names(sources[path])) & {name, "*"}:
+        if (bound := bound_names(sources[path])) & {name, "*"}:
             code = read_code(path, name, folder)
-            if name in bound or any(name in _bound_names(helper) for helper in code.helpers.values()):
+            if name in bound or any(name in bound_names(helper) for helper in code.helpers.values()):
                 return code
     return None
-
-
-def whole_code(source: str) -> ast.Module:
-    """Parse a file, and drop its docstrings and its `__main__` section."""
-    tree = ast.parse(source)
-    for node in ast.walk(tree):
-        if isinstance(node, (ast.Module, *_DEFINITIONS)) and ast.get_docstring(node) is not None:
-            node.body = node.body[1:] or [ast.copy_location(ast.Pass(), node.body[0])]
-    return ast.Module([statement for statement in tree.body if not _is_main(statement)], type_ignores=[])
-
-
-def needed_code(source: str, attribute: str, is_own: Callable[[str], bool] = lambda name: False) -> ast.Module:
-    """Return `whole_code` without the definitions and imports that `attribute` never reaches.
-
-    `is_own` tells the user's own top-level modules. An `import` of one that nothing uses stays, since it is there for
-    what it does, such as filling a registry.
-    """
-    statements = [single for statement in whole_code(source).body for single in _split(statement)]
-    mentioned, wanted = _names_in(statements), {attribute}
-    for statement in statements:
-        if isinstance(statement, ast.Import) and not _defines(statement) & mentioned:
-            top_level = statement.names[0].name.partition(".")[0]
-            if is_own(top_level):
-                wanted |= _defines(statement)
-    while True:
-        kept = [statement for statement in statements if not _defines(statement) or _defines(statement) & wanted]
-        if (used := _names_in(kept)) <= wanted:
-            return ast.Module(kept, type_ignores=[])
-        wanted |= used
-
-
-def default_of(source: str, attribute: str, parameter: str) -> object:
-    """Return the literal default of a class's or function's parameter, or NotImplemented if the file shows none."""
-    definition = _definition(ast.parse(source).body, attribute)
-    if isinstance(definition, ast.ClassDef):
-        definition = _definition(definition.body, "__init__")
-    if isinstance(definition, ast.FunctionDef):
-        given = definition.args
-        positional = zip(reversed(given.args), reversed(given.defaults), strict=False)  # The last ones have defaults.
-        for argument, default in [*positional, *zip(given.kwonlyargs, given.kw_defaults, strict=True)]:
-            if argument.arg == parameter and default:
-                with suppress(ValueError):
-                    return ast.literal_eval(default)
-    return NotImplemented
-
-
-def outline(node: object) -> object:
-    """Turn syntax into JSON-like content. Unlike `ast.dump`, it omits the empty fields that each Python adds."""
-    if isinstance(node, ast.AST):
-        fields = {name: outline(value) for name, value in ast.iter_fields(node) if value is not None and value != []}
-        return [type(node).__name__, fields]
-    return [outline(item) for item in node] if isinstance(node, list) else ascii(node)
 
 
 def shown_path(helper: str) -> str:
     """Return a key of `UserCode.helpers` as the user knows it: relative to their file, or else to its package."""
     parts = helper.split("/")
-    levels_up = HOME.count("_") - parts.count("_") if parts[0] == "_" else 0
+    levels_up = VIRTUAL_PACKAGE.count("_") - parts.count("_") if parts[0] == "_" else 0
     return "../" * levels_up + "/".join(part for part in parts if part != "_")
 
 
@@ -203,6 +210,7 @@ class _Imports:
 
     def __init__(self, path: Path, folder: Path | None) -> None:
         self.helpers: dict[str, str] = {}
+        self.paths: dict[str, Path] = {}  # Of the helpers.
         self.packages: dict[str, str] = {}
         self._file = path
         self._folder = top = path.resolve().parent
@@ -221,7 +229,7 @@ class _Imports:
                 f"{self._file}, or a file that it imports, runs code with {runner}(). A run cannot record that code, "
                 "so an edit to it would go unnoticed. Use a plain import statement."
             )
-        for name in _imported(code, package):
+        for name in imported(code, package):
             parts = name.split(".")
             if parts[0] == "_":
                 self._follow_relative(parts)
@@ -235,7 +243,7 @@ class _Imports:
         """Record a relative import. It runs no __init__.py of the folders above it."""
         depth = len(list(takewhile(lambda part: part == "_", parts)))
         folders = (self._folder, *self._folder.parents)
-        places = [folders[min(HOME.count("_") - depth, len(folders) - 1)]]
+        places = [folders[min(VIRTUAL_PACKAGE.count("_") - depth, len(folders) - 1)]]
         if self._descend(parts, depth, places) == depth < len(parts):
             self._add(parts[:depth], places)  # `from . import name` means a name in __init__.py.
 
@@ -258,7 +266,7 @@ class _Imports:
         file = places[0] / "__init__.py" if is_package else places[0]
         if file.suffix != ".py":
             raise UserError(f"{file} is compiled code, which a run cannot record. Install it as a package with pip.")
-        self.helpers[key] = _read(file) if file.is_file() else ""
+        self.helpers[key], self.paths[key] = _read(file) if file.is_file() else "", file
         self.follow(whole_code(self.helpers[key]), ".".join(parts if is_package else parts[:-1]))
 
     def _own_places(self, top_level: str) -> list[Path]:
@@ -273,52 +281,12 @@ class _Imports:
         return _places(min(candidates, key=lambda spec: not spec.origin)) if candidates else []
 
 
-def _definition(statements: Sequence[ast.stmt], name: str) -> ast.stmt | None:
-    return next((node for node in statements if isinstance(node, _DEFINITIONS) and node.name == name), None)
-
-
-def _names_in(statements: Sequence[ast.stmt]) -> set[str]:
-    return {node.id for statement in statements for node in ast.walk(statement) if isinstance(node, ast.Name)}
-
-
-def _is_main(statement: ast.stmt) -> bool:
-    return (
-        isinstance(statement, ast.If)
-        and not statement.orelse
-        and ast.unparse(statement.test) == "__name__ == '__main__'"
-    )
-
-
-def _split(statement: ast.stmt) -> list[ast.stmt]:
-    """Return one statement for each name that an import brings in."""
-    if isinstance(statement, ast.Import):
-        return [ast.copy_location(ast.Import([alias]), statement) for alias in statement.names]
-    if isinstance(statement, ast.ImportFrom):
-        module, level = statement.module, statement.level
-        return [ast.copy_location(ast.ImportFrom(module, [alias], level), statement) for alias in statement.names]
-    return [statement]
-
-
-def _defines(statement: ast.stmt) -> set[str]:
-    """Return the names that a statement binds, if that is all it does. Any other statement may matter."""
-    match statement:
-        case ast.ClassDef(name=name, decorator_list=decorators) | ast.FunctionDef(name=name, decorator_list=decorators):
-            return set() if decorators else {name}  # A decorator may enter it in a registry.
-        case ast.ImportFrom(module="__future__") | ast.ImportFrom(names=[ast.alias(name="*")]):
-            return set()
-        case ast.Import(names=[alias]) | ast.ImportFrom(names=[alias]):
-            return {alias.asname or alias.name.partition(".")[0]}
-        case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name)):
-            return set() if any(isinstance(node, ast.Call) for node in ast.walk(statement)) else {name}
-    return set()
-
-
 def _is_recorded(top_level: str) -> bool:
     """Say whether a run's id must cover a top-level module, by its source or by its version."""
     return top_level not in _FRAMEWORK and top_level not in sys.stdlib_module_names
 
 
-def _imported(code: ast.Module, package: str) -> Iterator[str]:
+def imported(code: ast.Module, package: str) -> Iterator[str]:
     """Yield the absolute name of everything that is imported. A name's last part may be no module."""
     for node in ast.walk(code):
         if isinstance(node, ast.Import):
@@ -329,28 +297,6 @@ def _imported(code: ast.Module, package: str) -> Iterator[str]:
             except ImportError:  # Running it fails in the same way, and reports the line.
                 continue
             yield from (f"{module}.{alias.name}" for alias in node.names)
-
-
-def _bound_names(source: str, *, definitions: bool = False) -> set[str]:
-    """Return the top-level names that a file defines and, unless `definitions` is set, those that it imports."""
-    names = set()
-    for node in ast.parse(source).body:
-        if isinstance(node, ast.ClassDef | ast.FunctionDef):
-            names.add(node.name)
-        elif isinstance(node, ast.Assign):
-            names |= {target.id for target in node.targets if isinstance(target, ast.Name)}
-        elif isinstance(node, ast.ImportFrom) and not definitions:
-            names |= {alias.asname or alias.name for alias in node.names}
-    return names
-
-
-def _exports(source: str) -> Sequence[str] | None:
-    """Return a file's `__all__`, or None if it has none that is written out."""
-    for node in ast.parse(source).body:
-        match node:
-            case ast.Assign(targets=[ast.Name(id="__all__")], value=ast.List(elts=names) | ast.Tuple(elts=names)):
-                return [str(name.value) for name in names if isinstance(name, ast.Constant)]
-    return None
 
 
 def _read(path: Path) -> str:

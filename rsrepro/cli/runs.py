@@ -139,6 +139,8 @@ def print_merged(merged: "Merged") -> None:
         names = [f"{spec.id}  {spec.model.name}, seed {spec.seed}" for spec in specs] if names_runs else []
         if specs or status == "added":
             console.print(sentence.format(counted(len(specs), "run")) + indented(names, MOST_LISTED))
+    for note in merged.notes:
+        console.print(note, style="yellow")
     if merged.damage:
         heading = "Left out what is damaged there. If it was copied in part, copy it again and merge again:"
         console.print(heading + indented(merged.damage, MOST_LISTED))
@@ -148,10 +150,10 @@ def doctor(
     devices: DevicesOption = None,
     workspace: WorkspaceOption = DEFAULT_WORKSPACE,
 ) -> None:
-    """Check that this machine can train, and say what to mend."""
+    """Check that this machine can train, and say what to fix."""
     faults = 0
     for topic, text, must_mend in api.doctor(devices=devices or (), workspace=workspace):
         faults += must_mend
-        console.print(f"{topic:11}{'MEND: ' if must_mend else ''}{text}", style="red" if must_mend else None)
-    console.print(f"{counted(faults, 'thing')} to mend." if faults else "Nothing to mend.", style="bold")
+        console.print(f"{topic:11}{'FIX: ' if must_mend else ''}{text}", style="red" if must_mend else None)
+    console.print(f"{counted(faults, 'thing')} to fix." if faults else "Nothing to fix.", style="bold")
     raise typer.Exit(int(faults > 0))

@@ -51,7 +51,7 @@ class TrainingCommand(TyperCommand):
 def _plan_study(
     *,
     ablation: bool,
-    paper: Annotated[str, typer.Option("--paper", "--study", metavar="P", help="ffr, haf, or a study file's path.")],
+    paper: Annotated[str, typer.Option("--study", "--paper", metavar="STUDY", help="A study file, or ffr or haf.")],
     tables: Annotated[list[str] | None, _option("--table", "N", "Fill only this table. Repeatable.")] = None,
     datasets: Annotated[
         list[str] | None, _option("--dataset", "SPLIT", "Repeatable. Default: the paper's datasets that have a split.")
@@ -82,7 +82,7 @@ def _plan_comparison(
 def _train(
     plan: Callable[..., "Request"],
     seed_count: Annotated[
-        int | None, _option("--seeds", "N", "How many seeds, counting up from 96. Default: 5.")
+        int | None, _option("--seeds", "N", "How many seeds, counting up from 96. Default: 5, or two a fold.")
     ] = None,
     named_seeds: Annotated[list[str] | None, _option("--seed", "N...", "These seeds, in place of --seeds.")] = None,
     settings: Annotated[
@@ -120,9 +120,9 @@ def _given(options: type, values: Mapping[str, Any]) -> dict[str, Any]:
     return given
 
 
-def _seeds(count: int | None, named: list[str] | None) -> int | list[int]:
+def _seeds(count: int | None, named: list[str] | None) -> int | list[int] | None:
     if not named:
-        return 5 if count is None else count
+        return count
     if count is not None:
         raise UserError("Give either --seeds, which is how many, or --seed, which names them.")
     words = " ".join(named).replace(",", " ").split()

@@ -9,6 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+from rsrepro.catalog.revisions import builder_digest
+from rsrepro.catalog.spec import ModelSpec
 from rsrepro.errors import UserError, summarise_error
 from rsrepro.files import require_locks, try_lock
 from rsrepro.launch import tasks
@@ -26,7 +28,7 @@ from rsrepro.launch.workload import (
     schedule_of,
 )
 from rsrepro.runs.folder import FINAL_STATES, list_runs
-from rsrepro.runs.requests import RunStatus, save_request, statuses
+from rsrepro.runs.requests import RunStatus, save_request, statuses, stored_runs
 from rsrepro.splits.store import load_split, verify_content
 from rsrepro.studies.request import Request, RunSpec
 from rsrepro.utils import listed
@@ -82,6 +84,7 @@ class Launcher:
         self._memory_bytes = usable_memory_bytes()  # Before our own workers take some.
         self._pool = WorkerPool(self._observer.on_note)
         self._lost_gpus: set[str] = set()
+        self._tried: set[str] = set()  # The variants that have taken a step already.
         self._exits = ExitStack()
         self.stop = Stop(self._options.time_limit_seconds)
 
@@ -122,10 +125,9 @@ class Launcher:
 
     def run(self, request: Request) -> LaunchSummary:
         """Save the request, train what it lacks, and measure sizes and speeds."""
-        request = self._start(request)
-        specs = request.run_specs()
         try:
-            unfinished = self.check(request, specs)
+            request = self._start(request)
+            unfinished = self.check(request, request.run_specs())
             save_request(self._workspace, request)
             self.train(request, unfinished)
             if any(folder.state() == "running" for folder in list_runs(self._workspace)):
@@ -138,17 +140,34 @@ class Launcher:
             was_stopped = False
         except Stopped:
             was_stopped = True
-        return LaunchSummary(statuses(self._workspace, specs), was_stopped, self.stop.signal)
+        return LaunchSummary(statuses(self._workspace, request.run_specs()), was_stopped, self.stop.signal)
 
     def estimate(self, request: Request) -> TimeEstimate | None:
         """Do a dry run: time a few steps and keep nothing. Return None if no run is left, or at the time limit."""
-        request = self._start(request)
         with suppress(Stopped):
+            request = self._start(request)
             if unfinished := self.check(request, request.run_specs()):
                 return _dry_run(self._workspace, request, self.workload(request, unfinished), self._pool, self.stop)
         if self.stop.signal:
             raise KeyboardInterrupt
         return None
+
+    def identify(self, request: Request) -> Request:
+        """Give a request its runs' ids. A model is run for that if it is new, or if its code reads anything."""
+        stored = stored_runs(self._workspace)
+        request = stored.bind(request)
+        rows = [(dataset, model) for dataset in request.splits for model in request.models(dataset)]
+        specs = {(dataset, model): request.run_spec(model, dataset, request.seeds[0]) for dataset, model in rows}
+        unsure = {row: spec for row, spec in specs.items() if _must_be_run(spec.model)}
+        if not unsure:
+            return request
+        variants = [(spec, request.split_of(spec)) for spec in unsure.values()]
+        found = self._call(tasks.observe_models, self._workspace, variants)
+        request = stored.bind(request, dict(zip(unsure, found, strict=True)))
+        self._tried |= {
+            request.run_spec(model, dataset, seed).variant_id for dataset, model in unsure for seed in request.seeds
+        }
+        return request
 
     def check(self, request: Request, specs: Sequence[RunSpec]) -> list[RunStatus]:
         """Return the runs that are not final, after checking that their data is unchanged and that their models run."""
@@ -156,7 +175,7 @@ class Launcher:
         unfinished = [run for run in statuses(self._workspace, specs) if run.state not in FINAL_STATES]
         for split_id in dict.fromkeys(run.spec.split_id for run in unfinished):
             verify_content(self._workspace, load_split(self._workspace, split_id), self._on_progress)
-        if own := [run for run in unfinished if run.spec.model.needs_trial]:
+        if own := [run for run in unfinished if run.spec.model.needs_trial and run.spec.variant_id not in self._tried]:
             self._call(tasks.smoke_test_models, self._workspace, _variants(request, own))
         return unfinished
 
@@ -212,7 +231,7 @@ class Launcher:
         return workload
 
     def _start(self, request: Request) -> Request:
-        request = request if self.amp else request.without_amp()
+        request = self.identify(request if self.amp else request.without_amp())
         self._observer.on_start(request, self.devices)
         return request
 
@@ -244,6 +263,12 @@ class _ScratchWorkspace(Workspace):
     @property
     def runs(self) -> Path:  # type: ignore[override]
         return self.scratch
+
+
+def _must_be_run(model: ModelSpec) -> bool:
+    """Tell whether what was last observed of a model may no longer hold."""
+    observed = model.observed
+    return model.needs_observing and (not observed or bool(observed.reads) or observed.by != builder_digest())
 
 
 def _dry_run(workspace: Workspace, request: Request, workload: Workload, pool: WorkerPool, stop: Stop) -> TimeEstimate:

@@ -78,14 +78,15 @@ def submit(
     """
     observer, slurm = observer or Observer(), slurm.for_devices(options.devices)
     request = request if slurm.gpus else request.without_amp()
-    observer.on_start(request, [f"the Slurm partition {slurm.partition}"])
-    if dry_run:
-        return None
-    if not shutil.which("sbatch"):
+    if not dry_run and not shutil.which("sbatch"):
         raise UserError("--slurm needs Slurm's sbatch, which is not on this machine's PATH.")
-    specs = request.run_specs()
     with Launcher(workspace, observer=observer) as launcher:
         try:
+            request = launcher.identify(request)
+            observer.on_start(request, [f"the Slurm partition {slurm.partition}"])
+            if dry_run:
+                return None
+            specs = request.run_specs()
             unfinished = launcher.check(request, specs)
         except Stopped:
             raise KeyboardInterrupt from None

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import psutil
 
+from rsrepro.catalog.spec import Observed
 from rsrepro.launch.worker import Channel, release_freed_memory
 from rsrepro.launch.workload import ResourceEstimate
 from rsrepro.runs.folder import FINAL_STATES, Progress, RunFolder
@@ -71,6 +72,18 @@ def try_training(channel: Channel, device: str, amp: bool) -> None:
         channel.report(finding)
 
 
+def observe_models(channel: Channel, workspace: Workspace, variants: Variants) -> list[Observed]:
+    """Take a step with each model, and return what only that can tell of it."""
+    from rsrepro.launch.trials import observe
+
+    found: list[Observed] = []
+    for spec, split in variants:
+        channel.report("Running the models", len(found), len(variants))
+        found.append(observe(workspace, spec, split))
+    channel.report("Running the models", len(variants), len(variants))
+    return found
+
+
 def smoke_test_models(channel: Channel, workspace: Workspace, variants: Variants) -> None:
     """Take a step with each model, and raise a UserError for the first fault in a user's code."""
     from rsrepro.launch.trials import smoke_test
@@ -94,7 +107,7 @@ def estimate_resources(
     _enter_device(resources)
     for done, (spec, split) in enumerate(variants, 1):
         try:
-            models[spec.variant_id] = trials.profile_model(spec, split, device)
+            models[spec.variant_id] = trials.profile_model(workspace, spec, split, device)
         except Exception as error:
             fault = f"{spec.model.name}: " + ("out of memory" if is_out_of_memory(error) else type(error).__name__)
         channel.report("Sizing the job", done, len(variants))

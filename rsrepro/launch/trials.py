@@ -13,11 +13,15 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from rsrepro.catalog.names import resolve_model
+from rsrepro.catalog.revisions import builder_digest
+from rsrepro.catalog.spec import ModelSpec, Observed
 from rsrepro.launch.workload import ModelProfile
-from rsrepro.models.build import build_detector
+from rsrepro.models.build import build_detector, control_widths
 from rsrepro.models.detector import Detector, Targets, place
 from rsrepro.models.inference import resized_size
 from rsrepro.models.isolation import checked
+from rsrepro.models.reads import recording, replaying
+from rsrepro.models.size import count_params
 from rsrepro.models.weights import load_pretrained
 from rsrepro.splits.info import SplitInfo
 from rsrepro.splits.split import take_fraction
@@ -71,25 +75,31 @@ def try_training(device: torch.device, amp: bool) -> Iterator[str]:
         torch.cuda.empty_cache()
 
 
+def observe(workspace: Workspace, spec: RunSpec, split: SplitInfo) -> Observed:
+    """Smoke-test a model, and return what its code reads and, for a control, its widths."""
+    with recording(workspace, spec.model) as reads:
+        model = spec.model.model_copy(update={"observed": None})
+        found = Observed(widths=control_widths(model, len(split.classes), spec.recipe), by=builder_digest())
+        detector = _try_a_step(workspace, spec, model.model_copy(update={"observed": found}), split)
+    more = {"files": reads.files, "variables": reads.variables, "params": count_params(detector)}
+    return found.model_copy(update=more)
+
+
 def smoke_test(workspace: Workspace, spec: RunSpec, split: SplitInfo) -> None:
     """Train and validate on one batch, so that a fault in the user's code is a UserError with its file and line."""
-    detector = build_detector(spec.model, len(split.classes), spec.recipe)
-    load_pretrained(workspace, spec.model, detector)
-    images, targets = _batch_like(spec, split, TRIAL_IMAGES, torch.device("cpu"))
-    with checked(spec.model, "fails in a training step"):
-        _train_step(place(detector, images.device), images, targets)
-    with checked(spec.model, "fails in validation, on an image that is not square and has no object"):
-        _validate(detector, pad(images[:1], (0, 32)), Targets(*(part[:0] for part in targets)))
+    with replaying(workspace, spec.model):
+        _try_a_step(workspace, spec, spec.model, split)
 
 
-def profile_model(spec: RunSpec, split: SplitInfo, device: torch.device) -> ModelProfile:
+def profile_model(workspace: Workspace, spec: RunSpec, split: SplitInfo, device: torch.device) -> ModelProfile:
     """Measure the peak memory of a training step and of a validation batch, and a step's time.
 
     A GPU takes a whole batch. A CPU takes two images, which is quick and cannot exhaust it, and the figures are scaled.
     """
     recipe, on_gpu = spec.recipe, device.type == "cuda"
     count = recipe.batch if on_gpu else TRIAL_IMAGES
-    detector = place(build_detector(spec.model, len(split.classes), recipe), device)
+    with replaying(workspace, spec.model):
+        detector = place(build_detector(spec.model, len(split.classes), recipe), device)
     weight_bytes = sum(tensor.nbytes for tensor in detector.state_dict().values())
     batch = _batch_like(spec, split, count, device)
     seconds: list[float] = []
@@ -133,6 +143,18 @@ def synthetic_batch(
     targets = (numbers // objects, numbers % classes, torch.cat(parts, 1))
     images = torch.rand(count, imgsz, imgsz, 3, device=device).permute(0, 3, 1, 2)
     return images, Targets(*(part.to(device) for part in targets))
+
+
+def _try_a_step(workspace: Workspace, spec: RunSpec, model: ModelSpec, split: SplitInfo) -> Detector:
+    detector = build_detector(model, len(split.classes), spec.recipe)
+    load_pretrained(workspace, model, detector)
+    images, targets = _batch_like(spec, split, TRIAL_IMAGES, torch.device("cpu"))
+    with checked(model, "fails in a training step"):
+        detector.begin_epoch(0)
+        _train_step(place(detector, images.device), images, targets)
+    with checked(model, "fails in validation, on an image that is not square and has no object"):
+        _validate(detector, pad(images[:1], (0, 32)), Targets(*(part[:0] for part in targets)))
+    return detector
 
 
 def _try_paths(model: str, recipe: Recipe, device: torch.device) -> Iterator[str]:

@@ -35,9 +35,8 @@ from rsrepro.utils import listed
 
 _NEWER_BLOCKS = {"A2C2f", "C2fCIB", "C3k2"}  # Ultralytics gives a network with one of these its lighter head.
 
-# Both are keyed by a model's identity, since two different YAMLs may have one name.
+# It is keyed by a model's identity, since two different YAMLs may have one name.
 _baseline_info_cache: dict[str, dict[str, LayerInfo]] = {}
-_control_widths_cache: dict[str, dict[str, int]] = {}
 
 
 def build_detector(spec: ModelSpec, num_classes: int, recipe: Recipe) -> Detector:
@@ -66,7 +65,8 @@ def build_detector(spec: ModelSpec, num_classes: int, recipe: Recipe) -> Detecto
         detector = pkgutil.resolve_name(spec.network.source)(num_classes, recipe, **spec.network.options)
         detector.max_det = recipe.max_det
         return detector
-    return _build_from_yaml(spec, num_classes, recipe, _control_widths(spec, num_classes, recipe))
+    widths = spec.observed.widths if spec.observed else control_widths(spec, num_classes, recipe)
+    return _build_from_yaml(spec, num_classes, recipe, widths)
 
 
 def _build_from_yaml(spec: ModelSpec, num_classes: int, recipe: Recipe, widths: Mapping[str, int]) -> Detector:
@@ -83,7 +83,7 @@ def _baseline_info(spec: ModelSpec, num_classes: int, recipe: Recipe) -> dict[st
     """Build the plain baseline once, to learn each layer's width and stride."""
     name = spec.network.name
     plain = ModelSpec(name=name, custom=tuple(part for part in spec.custom if part.name == name))
-    if (identity := digest(plain.identity())) not in _baseline_info_cache:
+    if (identity := digest(plain.identity())) not in _baseline_info_cache or plain.user_code():  # It may read.
         with forked_generators(), PatchGuard(plain) as guard:
             builder = _Builder(plain, num_classes, recipe, guard)
             layers = read_layers(builder.parser.config)[:-1]
@@ -97,27 +97,25 @@ def _baseline_info(spec: ModelSpec, num_classes: int, recipe: Recipe) -> dict[st
     return _baseline_info_cache[identity]
 
 
-def _control_widths(spec: ModelSpec, num_classes: int, recipe: Recipe) -> dict[str, int]:
+def control_widths(spec: ModelSpec, num_classes: int, recipe: Recipe) -> dict[str, int]:
     """Find the layers' widths that give a control the FLOPs of its full model. Any other model gets none."""
     if not (control := spec.control):
         return {}
-    if (identity := digest([spec.identity(), spec.oriented, num_classes])) not in _control_widths_cache:
-        with forked_generators():
-            full = build_detector(control.of.model_copy(update={"oriented": spec.oriented}), num_classes, recipe)
-            info = _baseline_info(spec, num_classes, recipe)
-            # Layers for which the YAML states one width are a stage, and are widened together.
-            stages = {key: layer.stated_width for key, layer in info.items() if layer.stated_width}
+    with forked_generators():
+        full = build_detector(control.of.model_copy(update={"oriented": spec.oriented}), num_classes, recipe)
+        info = _baseline_info(spec, num_classes, recipe)
+        # Layers for which the YAML states one width are a stage, and are widened together.
+        stages = {key: layer.stated_width for key, layer in info.items() if layer.stated_width}
 
-            def by_layer(stage_widths: Mapping[int, int]) -> dict[str, int]:
-                return {key: stage_widths[stage] for key, stage in stages.items()}
+        def by_layer(stage_widths: Mapping[int, int]) -> dict[str, int]:
+            return {key: stage_widths[stage] for key, stage in stages.items()}
 
-            matched = match_widths(
-                {stage: info[key].output.channels for key, stage in stages.items()},
-                lambda widths: measure_size(_build_from_yaml(spec, num_classes, recipe, by_layer(widths))).gflops,
-                target=measure_size(full).gflops,
-            )
-        _control_widths_cache[identity] = by_layer(matched)
-    return _control_widths_cache[identity]
+        matched = match_widths(
+            {stage: info[key].output.channels for key, stage in stages.items()},
+            lambda widths: measure_size(_build_from_yaml(spec, num_classes, recipe, by_layer(widths))).gflops,
+            target=measure_size(full).gflops,
+        )
+    return by_layer(matched)
 
 
 class _Builder:

@@ -16,6 +16,7 @@ from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from itertools import count
+from pathlib import Path
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any, Self
 
@@ -24,9 +25,11 @@ import torch
 from torch import nn
 
 from rsrepro.catalog.spec import ModelSpec
-from rsrepro.catalog.user_code import HOME, UserCode, is_unversioned, shown_path, whole_code
+from rsrepro.catalog.syntax import whole_code
+from rsrepro.catalog.user_code import VIRTUAL_PACKAGE, UserCode, is_unversioned, shown_path
 from rsrepro.errors import UserError
 from rsrepro.models._ultralytics import cfg
+from rsrepro.models.reads import READS_KEY, current_reads, watch_reads
 
 _copies = count()
 
@@ -130,9 +133,9 @@ class _Importer(MetaPathFinder, Loader):
     """An import hook that serves the recorded files as one package, with a name that no other copy has."""
 
     def __init__(self, code: UserCode, guard: "PatchGuard") -> None:
-        self._code, self._guard = code, guard
+        self._code, self._guard, self._reads = code, guard, current_reads()
         self._prefix = f"rsrepro_user_code_{next(_copies)}"
-        self.main = f"{self._prefix}.{HOME}.__block__"
+        self.main = f"{self._prefix}.{VIRTUAL_PACKAGE}.__block__"
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         prefix, *parts = name.split(".")
@@ -143,7 +146,7 @@ class _Importer(MetaPathFinder, Loader):
         for file in ("/".join(parts) + ".py", "/".join([*parts, "__init__.py"])):
             if file in self._code.helpers:
                 return ModuleSpec(name, self, origin=file, is_package=file.endswith("__init__.py"))
-        # The package itself, and the folders of HOME, need no file.
+        # The package itself, and the folders of VIRTUAL_PACKAGE, need no file.
         return ModuleSpec(name, self, is_package=True) if set(parts) <= {"_"} else None
 
     def exec_module(self, module: ModuleType) -> None:
@@ -151,12 +154,15 @@ class _Importer(MetaPathFinder, Loader):
         if not (file := module.__spec__.origin):
             return
         if module.__name__ == self.main:
-            source, tree = self._code.source, self._code.needed()
+            source, tree, path = self._code.source, self._code.needed(), self._code.locations.file
         else:
-            source = self._code.helpers[file]
+            source, path = self._code.helpers[file], self._code.locations.helpers.get(file)
             file, tree = shown_path(file), whole_code(source)
-        linecache.cache[file] = (len(source), None, source.splitlines(True), file)  # For tracebacks and `inspect`.
-        vars(module).update(__file__=file, __builtins__=vars(builtins) | {"__import__": self._import})
+        path = path or Path(file).absolute()
+        for name in (file, str(path)):  # For tracebacks and `inspect`.
+            linecache.cache[name] = (len(source), None, source.splitlines(True), name)
+        vars(module).update(__file__=str(path), __builtins__=vars(builtins) | {"__import__": self._import})
+        vars(module)[READS_KEY] = self._reads
         exec(compile(tree, file, "exec"), vars(module))
 
     def _import(
@@ -188,6 +194,8 @@ class PatchGuard:
     def __init__(self, model: ModelSpec | None = None) -> None:
         self._model = model
         self._is_on = model is None or any(code.is_guarded for code in model.user_code())
+        if self._is_on:
+            watch_reads()  # Before the snapshot, in which it would look like a patch.
         self._modules: set[str] = set()
         self._namespaces: dict[int, tuple[str, Any, dict[str, Any]]] = {}  # By id: name, module or class, and content.
         self._functions: dict[FunctionType, tuple[Any, Any]] = {}  # Their code and defaults.

@@ -6,8 +6,10 @@ from contextlib import suppress
 
 from rsrepro.catalog.names import resolve_model
 from rsrepro.errors import UserError
+from rsrepro.records import digest
 from rsrepro.runs.folder import list_runs
-from rsrepro.splits.info import find_split, split_info
+from rsrepro.runs.requests import list_requests
+from rsrepro.splits.info import find_fold, split_info
 from rsrepro.studies.request import RunSpec
 from rsrepro.utils import indented
 from rsrepro.workspace import Workspace
@@ -35,7 +37,13 @@ def find_run(
     Returns:
         The run's spec. If no run fits, or several do, a UserError lists the candidates.
     """
-    finished = [spec for folder in list_runs(workspace) if folder.state() == "done" and (spec := folder.spec())]
+    trained = {
+        folder.id: spec for folder in list_runs(workspace) if folder.state() == "done" and (spec := folder.spec())
+    }
+    finished = list(trained.values())
+    with suppress(UserError):  # A run also goes by the names that later requests gave it.
+        asked = (spec for request in list_requests(workspace) for spec in request.run_specs())
+        finished += [spec for spec in asked if spec.id in trained and spec.model.name != trained[spec.id].model.name]
     if not finished:
         raise UserError(f"{workspace.root} has no finished run. Train one with `rsrepro ablate`.")
     names = {run.lower()}
@@ -49,14 +57,17 @@ def find_run(
         models = ", ".join(sorted({spec.model.name for spec in finished}))
         raise UserError(f"No finished run has the model or id {run!r}. These models have one: {models}.")
 
-    split_id = find_split(workspace, dataset).id if dataset else None
-    matches = [spec for spec in named if split_id in (None, spec.split_id) and seed in (None, spec.seed)]
+    named = list({spec.id: spec for spec in reversed(named)}.values())[::-1]
+    split_ids = [fold.id for fold in find_fold(workspace, dataset).each_fold] if dataset else []
+    matches = [spec for spec in named if (spec.split_id in split_ids or not dataset) and seed in (None, spec.seed)]
     if not matches:
         raise UserError(f"No finished run of {run} has that split and seed. It has:{_listing(workspace, named)}")
     matches = [spec for spec in matches if spec.split_id == preferred_split_id] or matches
     lowest_seeds: dict[str, RunSpec] = {}
     for spec in sorted(matches, key=lambda spec: spec.seed):
-        lowest_seeds.setdefault(spec.variant_id, spec)
+        split = split_info(workspace, spec.split_id)
+        whole = spec.split_id if split.fold is None else split.name  # Each fold has some of the seeds.
+        lowest_seeds.setdefault(digest([whole, spec.recipe.identity(), spec.model.network_identity()]), spec)
     candidates = list(lowest_seeds.values())
     if len(candidates) > 1:
         raise UserError(f"{run} fits several runs. Give the id of one instead:{_listing(workspace, candidates)}")

@@ -168,7 +168,8 @@ class RunFolder:
         write_checksummed(self.record_path(name), record, self.id)
 
     def spec(self) -> RunSpec | None:
-        return self.read("spec", RunSpec)
+        spec = self.read("spec", RunSpec)
+        return spec.model_copy(update={"stored_id": self.id}) if spec and not spec.stored_id else spec
 
     def result(self) -> Result | None:
         return self.read("result", Result)

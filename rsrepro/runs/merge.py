@@ -9,7 +9,7 @@ import re
 import shutil
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -27,10 +27,12 @@ from rsrepro.runs.integrity import (
     is_whole_small_file,
     whole_scene_files,
 )
-from rsrepro.runs.requests import SavedRequest, request_files, store_request
+from rsrepro.runs.requests import SavedRequest, request_files
 from rsrepro.runs.scenes import SceneFolder
-from rsrepro.splits.store import copy_split
-from rsrepro.studies.request import Request, RunSpec
+from rsrepro.runs.tries import TRIES_FILE, carry_tries
+from rsrepro.splits.info import list_splits
+from rsrepro.splits.merge import copy_split, other_split_note
+from rsrepro.studies.request import RunSpec
 from rsrepro.utils import OnProgress, silent
 from rsrepro.workspace import Workspace
 
@@ -46,6 +48,7 @@ class Merged:
 
     runs: dict[MergeStatus, list[RunSpec]] = field(default_factory=lambda: defaultdict(list))
     damage: list[str] = field(default_factory=list)  # What was left out because the source's copy cannot be trusted.
+    notes: list[str] = field(default_factory=list)
 
 
 def merge(
@@ -78,10 +81,11 @@ def merge(
         merger.skip_if_damaged(merger.merge_run, folder.path)
         on_progress("Copying runs", done, len(folders))
     if not target.is_results_only:
-        for path in sorted(source.weights.glob("[0-9a-f]" * 64 + "*")):
-            merger.skip_if_damaged(merger.merge_pretrained, path)
+        for path in sorted(path for store in (source.weights, source.reads) for path in store.glob("[0-9a-f]" * 64)):
+            merger.skip_if_damaged(merger.merge_content, path)
         for path in sorted(source.scenes.glob("*/")):
             merger.skip_if_damaged(merger.merge_scenes, path)
+    merger.skip_if_damaged(merger.merge_tries, source.root)
     return merger.merged
 
 
@@ -122,6 +126,9 @@ class _Merger:
         self._records_only = target.is_results_only
         self._analyses = Analyses(source if self._records_only else target)  # Whichever has the labels.
         self._split_problems: dict[str, str | None] = {}
+        self._own_splits = []
+        with suppress(UserError):  # The merge may be what mends a damaged one.
+            self._own_splits = list_splits(target)
 
     def skip_if_damaged(self, merge_one: Callable[[Path], None], path: Path) -> None:
         try:
@@ -137,13 +144,13 @@ class _Merger:
                 raise _DamagedError(f"{path} is damaged.")
         for split in saved.request.splits.values():
             self._merge_split(split.id)
+            if (note := other_split_note(self._own_splits, split)) and note not in self.merged.notes:
+                self.merged.notes.append(note)
         if self._records_only:
             saved = _without_location(saved)
         ours = self._target.requests / path.name
-        if ours.exists() and intact_json(ours, ours.stem) is None:
+        if intact_json(ours, ours.stem) is None:
             write_checksummed(ours, saved, ours.stem)
-        else:
-            store_request(self._target, saved, replace=False)
 
     def merge_run(self, path: Path) -> None:
         theirs, ours = _ReadOnlyRun(path), RunFolder.of(self._target, path.name)
@@ -156,17 +163,23 @@ class _Merger:
             if spec is None and result is None and not theirs.checkpoint.exists():
                 return
             if spec is None or spec.id != theirs.id:
-                raise _DamagedError(f"{theirs.record_path('spec')} is damaged, or describes another run.")
+                raise _DamagedError(f"{theirs.record_path('spec')} is damaged, or belongs to another run.")
         self._merge_split(spec.split_id)
         self.merged.runs[self._merge_files(theirs, ours, spec, result)].append(spec)
 
-    def merge_pretrained(self, path: Path) -> None:
-        ours, sha256 = self._target.weights / path.name, path.name[:64]
+    def merge_content(self, path: Path) -> None:
+        """Copy a file that is named by its SHA-256."""
+        ours, sha256 = self._target.root / path.parent.name / path.name, path.name
         if ours.exists() and file_sha256(ours) == sha256:
             return
         if not is_plain_file(path) or file_sha256(path) != sha256:
             raise _DamagedError(f"{path} is not the file that its name says.")
         _copy([path], ours.parent)
+
+    def merge_tries(self, path: Path) -> None:
+        if (path / TRIES_FILE).exists():  # Any other try comes with its request.
+            with _reading(path):
+                carry_tries(self._source, self._target)
 
     def merge_scenes(self, path: Path) -> None:
         ours = SceneFolder(self._target.scenes / path.name)
@@ -289,13 +302,12 @@ def _merge_checkpoint(theirs: RunFolder, ours: RunFolder, spec: RunSpec) -> Merg
 
 
 def _without_location(saved: SavedRequest) -> SavedRequest:
-    """Shorten a study file's full path, which may name a person or a machine."""
+    """Drop the path of a study's file, which may name a person or a machine."""
     paper = Path(saved.request.paper)
-    if not paper.is_absolute():
-        return saved
-    # Made anew, since a copy would keep the cached id.
-    request = Request.model_validate(saved.request.model_dump() | {"paper": paper.name})
-    return SavedRequest(asked_at=saved.asked_at, request=request)
+    request = saved.request.replace(
+        paper=paper.name if paper.is_absolute() else saved.request.paper, study_file="", runs=saved.request.runs
+    )
+    return saved.model_copy(update={"request": request})
 
 
 def _names(paths: Iterable[Path]) -> set[str]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from rsrepro.errors import UserError
 from rsrepro.records import Record, read_checksummed, write_checksummed
 from rsrepro.runs.folder import Progress, RunFolder, RunState
+from rsrepro.runs.stored import StoredRuns, rows_of
 from rsrepro.runs.trust import allow
 from rsrepro.studies.request import Request, RunSpec
 from rsrepro.workspace import Workspace
@@ -18,6 +19,7 @@ class SavedRequest(Record):
 
     asked_at: datetime  # Not the file's time, which a copy or a checkout changes.
     request: Request
+    first_asked_at: datetime | None = None  # If it was asked for more than once.
 
 
 @dataclass(frozen=True)
@@ -39,17 +41,15 @@ class RunStatus:
         return self.folder.progress() if self.state == "running" or self.folder.checkpoint.exists() else None
 
 
-def save_request(workspace: Workspace, request: Request) -> None:
-    """Store the user's own request as the latest, and trust its code, since the user has named those files."""
-    allow(workspace, [*request.study.models.values(), *request.only_models.values()])
-    store_request(workspace, SavedRequest(asked_at=datetime.now(UTC), request=request), replace=True)
-
-
-def store_request(workspace: Workspace, saved: SavedRequest, *, replace: bool) -> None:
-    """Write a request under its id. Without `replace`, one that is stored already keeps its time."""
-    path = workspace.requests / f"{saved.request.id}.json"
-    if replace or not path.exists():
-        write_checksummed(path, saved, path.stem)
+def save_request(workspace: Workspace, request: Request) -> Request:
+    """Store the user's own request as the latest, and return it with its ids. Its code is trusted from now on."""
+    request = request if request.runs else stored_runs(workspace).bind(request)
+    allow(workspace, [*request.study.models.values(), *(spec.model for spec in request.run_specs())])
+    path, now = workspace.requests / f"{request.id}.json", datetime.now(UTC)
+    earlier = read_checksummed(path, SavedRequest, path.stem)
+    first = earlier and (earlier.first_asked_at or earlier.asked_at)
+    write_checksummed(path, SavedRequest(asked_at=now, first_asked_at=first, request=request), path.stem)
+    return request
 
 
 def read_request(path: Path) -> SavedRequest:
@@ -65,17 +65,33 @@ def request_files(workspace: Workspace) -> list[Path]:
     return sorted(workspace.requests.glob("[0-9a-f]" * 16 + ".json"))
 
 
+def list_saved_requests(workspace: Workspace) -> list[SavedRequest]:
+    """List the stored requests, oldest first. One that stored no ids gets those of the folders that hold its runs."""
+    saved = sorted(map(read_request, request_files(workspace)), key=lambda entry: entry.asked_at)
+    stored = StoredRuns(workspace, [entry.request for entry in saved])
+    for index, entry in enumerate(saved):
+        if not entry.request.runs:
+            request = stored.bind(entry.request, dict.fromkeys(rows_of(entry.request)))
+            saved[index] = entry.model_copy(update={"request": request})
+    return saved
+
+
 def list_requests(workspace: Workspace) -> list[Request]:
-    """List the stored requests, oldest first."""
-    saved = [read_request(path) for path in request_files(workspace)]
-    return [entry.request for entry in sorted(saved, key=lambda entry: entry.asked_at)]
+    """List the stored requests with their runs' ids, oldest first."""
+    return [entry.request for entry in list_saved_requests(workspace)]
+
+
+def stored_runs(workspace: Workspace) -> StoredRuns:
+    """Index a workspace's runs. A damaged request is passed over, since asking again is what mends it."""
+    saved = filter(None, (read_checksummed(path, SavedRequest, path.stem) for path in request_files(workspace)))
+    return StoredRuns(workspace, [entry.request for entry in sorted(saved, key=lambda entry: entry.asked_at)])
 
 
 def standing_requests(requests: Sequence[Request]) -> list[tuple[Request, list[RunSpec]]]:
     """Pair each request with its runs, leaving out any that a later or larger one for the same study includes."""
     asked = [(request, request.run_specs()) for request in requests]
     keys = [{(request.study.name, spec.id) for spec in specs} for request, specs in asked]
-    # Of requests for the same runs the last one stands, and none stands whose runs are a part of another's.
+    # Hide a request that another includes. Of equal ones, show the last.
     return [
         entry
         for index, (entry, own) in enumerate(zip(asked, keys, strict=True))

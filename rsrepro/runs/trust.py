@@ -8,12 +8,12 @@ import platform
 import re
 import shlex
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 
 import yaml
 
-from rsrepro.catalog.spec import Control, Custom, ModelSpec, UserBlock, UserYaml
+from rsrepro.catalog.spec import Control, ModelSpec, UserBlock, UserYaml
+from rsrepro.catalog.syntax import outline
 from rsrepro.catalog.user_code import UserCode
 from rsrepro.errors import UserError
 from rsrepro.files import write_atomically
@@ -24,7 +24,7 @@ from rsrepro.workspace import Workspace
 
 def allow(workspace: Workspace, models: Iterable[ModelSpec]) -> None:
     """Record the user's consent to run these models' code on this machine."""
-    for mark in {_mark(workspace, part) for model in models for part in _parts_with_code(model)}:
+    for mark in {mark for model in set(models) for mark in _marks(workspace, model)}:
         if not mark.exists():
             write_atomically(mark, "")
 
@@ -37,11 +37,7 @@ def trust_run(workspace: Workspace, run: RunSpec) -> Path | None:
 
 def require_consent(workspace: Workspace, run: RunSpec) -> None:
     """Raise a UserError, which says where to read the code, unless all of a run's code may be run."""
-    foreign = [part for part in _parts_with_code(run.model) if not _mark(workspace, part).exists()]
-    if foreign:
-        at_hand = _in_older_study_files(workspace)
-        foreign = [part for part in foreign if digest(part.identity()) not in at_hand]
-    if foreign:
+    if not all(mark.exists() for mark in _marks(workspace, run.model)):
         command = shlex.join(["rsrepro", "trust", run.id, "--workspace", str(workspace.root)])
         raise UserError(
             f"{run.model.name} holds code that did not come from a file which you named on this machine, and using "
@@ -58,6 +54,10 @@ def _write_for_reading(workspace: Workspace, run: RunSpec) -> Path:
         for index, (name, text) in enumerate(_files_of(part).items(), 1):
             safe_name = re.sub(r"[^A-Za-z0-9_.-]+", "-", name)[-80:]
             write_atomically(folder / f"{number}.{index}-{safe_name}", text)
+    if run.model.observed and run.model.observed.reads:
+        reads = run.model.observed.model_dump(include={"files", "variables"})
+        heading = f"# The code also reads these. Each content is in {workspace.reads}, under its hash.\n"
+        write_atomically(folder / "reads.yaml", heading + yaml.safe_dump(reads))
     return folder
 
 
@@ -81,24 +81,18 @@ def _parts_with_code(model: ModelSpec) -> list[UserBlock | UserYaml]:
     return parts
 
 
-def _mark(workspace: Workspace, part: Custom) -> Path:
-    """Return the file that records consent. Its name depends on the machine and user, so a copied one means nothing."""
+def _marks(workspace: Workspace, model: ModelSpec) -> list[Path]:
+    """List the files that record consent. Their names depend on the machine and user, so a copy means nothing."""
     machine_id = Path("/etc/machine-id")
     machine = [platform.node(), machine_id.read_bytes().hex() if machine_id.is_file() else "", str(Path.home())]
-    return workspace.code / "trusted" / digest([machine, part.identity()])
+    # What the code reads can be code too, as a pickle is.
+    contents = [*map(_content, _parts_with_code(model)), *(model.observed.reads if model.observed else ())]
+    return [workspace.code / "trusted" / digest([machine, content]) for content in contents]
 
 
-def _in_older_study_files(workspace: Workspace) -> set[str]:
-    """List the code that the study files of format-1 requests still hold. That format did not record consent."""
-    from rsrepro.runs.requests import read_request
-    from rsrepro.studies.load import load_study
-
-    listed = workspace.format_1_requests
-    found = set()
-    for name in listed.read_text(encoding="utf-8").split() if listed.exists() else ():
-        with suppress(UserError):
-            paper = Path(read_request(workspace.requests / Path(name).name).request.paper).expanduser()
-            for path in (paper, workspace.root.parent / paper):
-                if path.is_file() and not path.resolve().is_relative_to(workspace.root):
-                    found |= {digest(part.identity()) for part in load_study(str(path)).custom}
-    return found
+def _content(part: UserBlock | UserYaml) -> object:
+    """Describe all that a part executes. Workspaces hold marks made from this, so its form must stay."""
+    if isinstance(part, UserBlock):
+        return [part.slot, part.attribute, outline(part.needed()), *part.place_identity(), *part.imports_identity()]
+    classes = [[code.attribute, outline(code.needed()), *code.imports_identity()] for code in part.classes]
+    return [part.config, *classes] if classes else part.config

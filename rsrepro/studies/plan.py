@@ -2,7 +2,9 @@
 
 import hashlib
 import math
-from collections.abc import Iterable, Mapping, Sequence
+import os
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
 
 from rsrepro.catalog.names import resolve_model
 from rsrepro.catalog.spec import ModelSpec, Weights
@@ -10,12 +12,13 @@ from rsrepro.errors import UserError
 from rsrepro.files import write_atomically
 from rsrepro.splits.info import SplitInfo, find_split, list_splits
 from rsrepro.studies.load import PAPERS, load_study
-from rsrepro.studies.recipe import Value, changed, differences
+from rsrepro.studies.recipe import Recipe, Value, changed, differences
 from rsrepro.studies.request import Request
 from rsrepro.studies.study import USUAL_COLUMNS, Row, Study, Table
 from rsrepro.workspace import Workspace
 
 FIRST_SEED = 96
+USUAL_SEEDS = 5
 MOST_SEEDS = 1000
 
 
@@ -25,10 +28,11 @@ def plan(
     *,
     ablation: bool = False,
     tables: Sequence[int | str] = (),
-    seeds: int | Sequence[int] = 5,
+    seeds: int | Sequence[int] | None = None,
     datasets: Sequence[str] = (),
     models: Sequence[str] = (),
     settings: Mapping[str, Value] | None = None,
+    study: Study | None = None,
 ) -> Request:
     """Decide which runs a command asks for.
 
@@ -37,19 +41,20 @@ def plan(
         paper: ffr, haf, or the path of a study file.
         ablation: With no `tables`, ask for the study's ablations and not for every table.
         tables: The numbers of the tables to fill.
-        seeds: How many, counting up from 96, or the seeds themselves.
+        seeds: How many, counting up from 96, or the seeds themselves. The default is 5, or two for each fold.
         datasets: The names of splits. By default they are those of the study's datasets.
         models: Train only these, which need not be rows of the study.
         settings: Changes to the recipe.
+        study: The study, if it has been read already.
 
     Returns:
         The request. Its `run_specs()` are the runs, whether or not they are done already. For a device that
         lacks half precision, use its `without_amp()`.
     """
-    chosen_seeds = _seeds(seeds)
-    study = load_study(paper, workspace)
+    named_seeds = () if seeds is None else _seeds(seeds)
+    study = study or load_study(paper, workspace)
     recipe = changed(study.recipe, settings or {})
-    only_models = _named_models(study, models)
+    only_models = named_models(study, models)
 
     numbers = {study.table(number).number for number in tables or (study.ablations if ablation else ())}
     asked = [table for table in study.tables if table.number in numbers or not numbers]
@@ -66,7 +71,7 @@ def plan(
                     f"The tables on {dataset} are {on_it}."
                 )
             # A dataset outside the tables gets their rows, or the ablation's when no table was named.
-            extra += _copy_tables(study, asked if tables else map(study.table, study.ablations), split)
+            extra += copy_tables(study, asked if tables else map(study.table, study.ablations), split)
         listed = {row.model for table in asked + extra if dataset in table.datasets for row in table.rows}
         if others := [model for model in only_models if model not in listed]:
             extra.append(other_models_table(study, dataset, others))
@@ -76,8 +81,6 @@ def plan(
         has_split = any(dataset in splits for dataset in table.datasets)
         return table.kind == "setup" or (has_model and has_split)
 
-    # The papers keep Ultralytics' cap on detections, as their authors did.
-    keeps_max_det = study.name in PAPERS or "max_det" in (*study.provenance, *(settings or ()))
     request = Request(
         paper=paper,
         study=study,
@@ -85,11 +88,12 @@ def plan(
         overrides=differences(recipe, study.recipe),
         splits=splits,
         missing_datasets=() if datasets else tuple(dataset for dataset in wanted if dataset not in splits),
-        seeds=chosen_seeds,
+        seeds=named_seeds or _seeds(usual_seed_count(splits.values())),
         table_numbers=tuple(table.number for table in asked if is_filled(table)),
         extra_tables=tuple(filter(is_filled, extra)),
         only_models=only_models,
-        max_det={} if keeps_max_det else _raised_max_det(splits, recipe.max_det),
+        max_det=max_det_for(study, settings or (), splits, recipe),
+        study_file="" if paper.lower() in PAPERS else _relative(Path(paper).expanduser(), workspace.root),
     )
     _keep_weights(workspace, study.models[study.baseline].weights)
     turns_amp_off = study.recipe.amp and not recipe.amp  # That gives the same runs as a device that lacks it.
@@ -109,6 +113,18 @@ def other_models_table(study: Study, dataset: str, models: Sequence[str]) -> Tab
     )
 
 
+def usual_seed_count(splits: Iterable[SplitInfo]) -> int:
+    """Return five, or two for each fold, so that every image is scored twice. Two folds get three each."""
+    folds = math.lcm(*(split.fold_count for split in splits))
+    return USUAL_SEEDS if folds == 1 else folds * max(2, math.ceil(USUAL_SEEDS / folds))
+
+
+def _relative(path: Path, root: Path) -> str:
+    """Return a path as seen from the workspace, so that both can be moved together."""
+    path = path.resolve()
+    return Path(os.path.relpath(path, root) if path.drive == root.drive else path).as_posix()
+
+
 def _seeds(seeds: int | Sequence[int]) -> tuple[int, ...]:
     """Check a number of seeds, or the seeds themselves, and list them."""
     if isinstance(seeds, int):
@@ -121,8 +137,13 @@ def _seeds(seeds: int | Sequence[int]) -> tuple[int, ...]:
     return tuple(sorted(set(seeds)))
 
 
-def _raised_max_det(splits: Mapping[str, SplitInfo], max_det: int) -> dict[str, int]:
-    """Return a higher cap on detections for each dataset that has an image with more objects than `max_det`."""
+def max_det_for(
+    study: Study, overrides: Collection[str], splits: Mapping[str, SplitInfo], recipe: Recipe
+) -> dict[str, int]:
+    """Return a higher cap on detections for each dataset with a more crowded image, unless the user has set the cap."""
+    if study.name in PAPERS or "max_det" in (*study.provenance, *overrides):  # The papers keep Ultralytics' cap.
+        return {}
+    max_det = recipe.max_det
     most_objects = {dataset: split.most_objects or 0 for dataset, split in splits.items()}
     # Half as many again leaves room for false detections among the true ones.
     return {dataset: math.ceil(1.5 * most / 100) * 100 for dataset, most in most_objects.items() if most > max_det}
@@ -139,7 +160,7 @@ def _keep_weights(workspace: Workspace, weights: Weights | None) -> None:
             write_atomically(copy, content)
 
 
-def _named_models(study: Study, names: Sequence[str]) -> dict[str, ModelSpec]:
+def named_models(study: Study, names: Sequence[str]) -> dict[str, ModelSpec]:
     """Find the models of `--model`. One that is no row gets the study's weights if it has the baseline's network."""
     models: dict[str, ModelSpec] = {}
     baseline = study.models[study.baseline]
@@ -188,7 +209,7 @@ def _usual_splits(workspace: Workspace, datasets: Sequence[str]) -> dict[str, Sp
     return splits
 
 
-def _copy_tables(study: Study, patterns: Iterable[Table], split: SplitInfo) -> list[Table]:
+def copy_tables(study: Study, patterns: Iterable[Table], split: SplitInfo) -> list[Table]:
     """Copy tables to another dataset, without their published numbers. Of two that become alike, keep the first."""
     tables: dict[object, Table] = {}
     for pattern in patterns:

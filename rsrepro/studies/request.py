@@ -1,10 +1,11 @@
 """Describe one run, and all the runs that a command asked for."""
 
 from functools import cached_property
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from rsrepro.catalog.spec import ModelSpec
+from rsrepro.catalog.spec import ModelSpec, Observed
 from rsrepro.records import Record, digest
 from rsrepro.splits.info import SplitInfo
 from rsrepro.studies.recipe import LOADER_KEYS, Recipe, Value, changed
@@ -12,6 +13,8 @@ from rsrepro.studies.study import Study, Table
 
 TRAINING_VERSION = 1
 """Raised when training changes in meaning, never for rounding."""
+
+Purpose = Literal["test", "screen", "confirm"]
 
 
 class RunSpec(Record):
@@ -22,6 +25,7 @@ class RunSpec(Record):
     recipe: Recipe
     seed: int
     version: int = TRAINING_VERSION
+    stored_id: str = ""  # From its request, or from its folder's name.
 
     @cached_property
     def cohort_id(self) -> str:
@@ -30,13 +34,28 @@ class RunSpec(Record):
 
     @cached_property
     def variant_id(self) -> str:
-        """Return an id that is equal for runs that differ only in their seed."""
+        """Return an id that is equal for runs that differ only in their seed, whatever their parts are called."""
         return digest([self.split_id, self.recipe.identity(), self.version, self.model.network_identity()])
 
     @cached_property
     def id(self) -> str:
+        """Return the name of its folder. A run that has none yet is named after its content."""
+        if self.stored_id:
+            return self.stored_id
         setting = digest([self.split_id, self.recipe.identity(), self.seed, self.version])
-        return digest([setting, self.model.network_identity()])
+        return digest([setting, self.model.network_identity(), *filter(None, [self.widths])])
+
+    @property
+    def widths(self) -> dict[str, int]:
+        """Return the widths that were found for a control. Any other model has none."""
+        return self.model.observed.widths if self.model.observed else {}
+
+
+class RowRuns(Record):
+    """The runs of one model on one dataset."""
+
+    ids: dict[int, Annotated[str, Field(pattern="^[0-9a-f]{16}$")]] = Field(default_factory=dict)  # By seed.
+    observed: Observed | None = None
 
 
 class Request(Record):
@@ -55,6 +74,9 @@ class Request(Record):
     version: int = TRAINING_VERSION
     max_det: dict[str, int] = Field(default_factory=dict)  # By dataset, where crowded images need a higher cap.
     allows_amp: bool = True  # False on a device without half precision, whatever a row's own recipe says.
+    study_file: str = ""  # Its path relative to the workspace. Empty for a built-in paper.
+    purpose: Purpose = "test"
+    runs: dict[str, dict[str, RowRuns]] = Field(default_factory=dict)  # By dataset and model. See runs/stored.py.
 
     @cached_property
     def id(self) -> str:
@@ -63,7 +85,7 @@ class Request(Record):
         tables = [[table.number, table.datasets, [row.model for row in table.rows]] for table in self.tables]
         models = {name: spec.identity() for name, spec in self.study.models.items()}
         runs = [spec.id for spec in self.run_specs()]
-        return digest([self.paper, self.study.name, self.overrides, splits, tables, models, runs])
+        return digest([self.paper, self.study.name, self.overrides, splits, tables, models, runs, self.purpose])
 
     @property
     def tables(self) -> tuple[Table, ...]:
@@ -73,8 +95,11 @@ class Request(Record):
     def without_amp(self) -> "Request":
         """Adapt the request to a device without half precision. That is no override, and so costs no verdict."""
         overrides = {key: value for key, value in self.overrides.items() if key != "amp"}
-        changes = {"recipe": changed(self.recipe, {"amp": False}), "overrides": overrides, "allows_amp": False}
-        return Request(**{name: getattr(self, name) for name in Request.model_fields} | changes)
+        return self.replace(recipe=changed(self.recipe, {"amp": False}), overrides=overrides, allows_amp=False)
+
+    def replace(self, **changes: Any) -> "Request":
+        """Return a request with some fields changed. It has no run ids unless they are given, as they may not fit."""
+        return Request(**{name: getattr(self, name) for name in Request.model_fields} | {"runs": {}} | changes)
 
     def model_spec(self, model: str) -> ModelSpec:
         return self.only_models.get(model) or self.study.models[model]
@@ -92,17 +117,19 @@ class Request(Record):
 
     def run_spec(self, model: str, dataset: str, seed: int) -> RunSpec:
         """Return the run behind a row's cell, whether or not this request trains it. `model` is `Row.model`."""
-        split, spec = self.splits[dataset], self.model_spec(model)
+        split, spec = self.splits[dataset].for_seed(seed), self.model_spec(model)
+        stored = self.runs.get(dataset, {}).get(model) or RowRuns()
         return RunSpec(
             split_id=split.id,
-            model=spec.model_copy(update={"oriented": True}) if split.oriented else spec,
+            model=spec.model_copy(update={"oriented": split.oriented, "observed": stored.observed}),
             recipe=self.recipe_for(model, dataset),
             seed=seed,
             version=self.version,
+            stored_id=stored.ids.get(seed, ""),
         )
 
     def split_of(self, spec: RunSpec) -> SplitInfo:
-        return next(split for split in self.splits.values() if split.id == spec.split_id)
+        return next(fold for split in self.splits.values() for fold in split.each_fold if fold.id == spec.split_id)
 
     def models(self, dataset: str) -> list[str]:
         """List the models to train on a dataset, each once, in the tables' order."""

@@ -14,6 +14,7 @@ from rsrepro.files import replacing
 from rsrepro.metrics.scores import ScoringProtocol
 from rsrepro.models.build import build_detector
 from rsrepro.models.detector import Detector
+from rsrepro.models.reads import replaying
 from rsrepro.models.weights import renamed
 from rsrepro.records import arrays_checksum, arrays_sha256
 from rsrepro.runs.folder import RunFolder
@@ -43,7 +44,8 @@ def load_trained(workspace: Workspace, spec: RunSpec, protocol: ScoringProtocol)
     path = RunFolder.of(workspace, spec.id).weights(protocol)
     if not path.exists():
         raise UserError(f"This workspace holds no weights for {spec.model.name}, seed {spec.seed}: {path} is missing.")
-    detector = build_detector(spec.model, len(split_info(workspace, spec.split_id).classes), spec.recipe)
+    with replaying(workspace, spec.model):
+        detector = build_detector(spec.model, len(split_info(workspace, spec.split_id).classes), spec.recipe)
     load_weights(detector, renamed(load_tensors(path)[0], detector))
     return detector.eval()
 

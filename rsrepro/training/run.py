@@ -19,6 +19,7 @@ from rsrepro.models._ultralytics import ULTRALYTICS_VERSION
 from rsrepro.models.build import build_detector
 from rsrepro.models.detector import Targets
 from rsrepro.models.inference import LetterboxParams
+from rsrepro.models.reads import replaying
 from rsrepro.models.weights import load_pretrained, renamed
 from rsrepro.records import Record
 from rsrepro.runs.analysis import store_scores
@@ -75,7 +76,8 @@ class TrainingRun:
         self._begun_epoch = -1
 
         stream.seed(spec.seed)
-        detector = build_detector(spec.model, len(split.info.classes), spec.recipe)
+        with replaying(workspace, spec.model):
+            detector = build_detector(spec.model, len(split.info.classes), spec.recipe)
         self._transferred_share = load_pretrained(workspace, spec.model, detector)
         detector.fit_to_boxes(_box_sizes(split, spec.recipe.imgsz))
         self._initial_sha256 = tensors_sha256(detector.state_dict())

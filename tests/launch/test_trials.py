@@ -52,9 +52,9 @@ def test_a_fault_in_a_users_loss_assigner_or_head_is_found_with_its_line(tmp_pat
 
 
 def test_rows_are_sized_by_their_own_recipes(tmp_path):
-    _, specs, split = planned(tmp_path, {"fine": {"set": {"imgsz": 256}}}, imgsz=128, batch=8)
+    workspace, specs, split = planned(tmp_path, {"fine": {"set": {"imgsz": 256}}}, imgsz=128, batch=8)
     assert len({spec.variant_id for spec in specs}) == 2
-    coarse, fine = (trials.profile_model(spec, split, torch.device("cpu")) for spec in specs[:2])
+    coarse, fine = (trials.profile_model(workspace, spec, split, torch.device("cpu")) for spec in specs[:2])
     assert coarse.weight_bytes == fine.weight_bytes == pytest.approx(4 * 3.02e6, rel=0.01)
     assert fine.step_bytes > 2 * coarse.step_bytes > 0
 

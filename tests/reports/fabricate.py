@@ -63,8 +63,7 @@ def ask(workspace, paper, *, cuda=True, **options):
     request = plan(workspace, str(paper), **options)
     if not cuda:
         request = request.without_amp()
-    save_request(workspace, request)
-    return request
+    return save_request(workspace, request)
 
 
 def fabricate(workspace, paper, *, cost=True, **options):

@@ -1,0 +1,270 @@
+"""Record the files and environment variables that a user's code reads, and give it the same ones ever after.
+
+A model is first run under `recording`, and what it reads enters its runs' ids. Under `replaying` it gets those copies,
+on any machine. The code of each model holds its `Reads`, so the stack tells whose read it is.
+"""
+
+import builtins
+import hashlib
+import io
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from functools import cache, update_wrapper
+from pathlib import Path
+from types import FrameType, MethodType
+from typing import Any, Literal
+
+import cv2
+import safetensors.torch
+import torch
+
+from rsrepro.catalog.spec import ModelSpec, Observed
+from rsrepro.errors import UserError
+from rsrepro.files import write_atomically
+from rsrepro.workspace import Workspace
+
+READS_KEY = "__rsrepro_reads__"  # In the globals of the user's modules.
+
+Use = Literal["open", "exists"]
+
+# A read through one of these is Python's own, or is being handled here already.
+_NOT_THE_USERS = re.compile(rf"_frozen_importlib\w*|importlib\._bootstrap\w*|linecache|{re.escape(__name__)}")
+_PASS_VARIABLES_ON = {"os", "collections.abc"}
+_SYSTEM_FILES = re.compile(r"/(dev|proc|sys)/")
+_LIBRARY_FILES = re.compile(
+    r"^/etc/|/(\.cache|\.config|\.nv|\.triton|torchinductor_\w*|\w+-packages|lib/python3[\d.]*)/"
+)
+_ADVICE = "A run records what its first step reads, so read it in __init__."
+
+_current: ContextVar["Reads | None"] = ContextVar("reads", default=None)
+
+
+class Reads:
+    """The files and variables of one model. They are added to while `is_recording`, and otherwise only served."""
+
+    def __init__(self, store: Path, observed: Observed, folders: list[Path], *, is_recording: bool) -> None:
+        self.files, self.variables = dict(observed.files), dict(observed.variables)
+        self._store, self._folders, self._is_recording = store, folders, is_recording
+        self._names: dict[Path, str] = {}  # Of the files that were recorded here.
+        self._written: set[Path | str] = set()  # What the code has itself written is no input.
+
+    def file(self, path: Path, use: Use, *, by_library: bool) -> Path | None:
+        """Return the file to use in place of `path`, or None to use that itself."""
+        text = path.as_posix()
+        if path in self._written or _SYSTEM_FILES.match(text) or (by_library and _LIBRARY_FILES.search(text)):
+            return None
+        if self._is_recording:
+            if not path.is_dir() and not (by_library and use == "exists"):
+                self._record(path, use)
+            return None
+        # A file is known by the end of its path, since the project may now be anywhere.
+        name = max((name for name in self.files if text.endswith(f"/{name}")), key=len, default="")
+        content = self.files.get(name, "present")
+        if content == "written":
+            return None
+        if content != "present":
+            return self._stored(content, name)
+        if use == "exists":
+            return Path(__file__) if name else None
+        raise UserError(f"it reads the file {path}, which it did not read at first. {_ADVICE}")
+
+    def variable(self, name: str, actual: str | None) -> str | None:
+        """Return the value to use for an environment variable."""
+        if name in self._written:
+            return actual
+        if self._is_recording:
+            self.variables.setdefault(name, None if actual is None else self._keep(os.fsencode(actual)))
+            return actual
+        if name not in self.variables:
+            raise UserError(f"it reads the environment variable {name}, which it did not read at first. {_ADVICE}")
+        sha256 = self.variables[name]
+        return sha256 and os.fsdecode(self._stored(sha256, f"${name}").read_bytes())
+
+    def note_written(self, place: Path | str) -> None:
+        """Note a file or a variable that the code writes. Asking first whether such a file exists is no read."""
+        self._written.add(place)
+        if isinstance(place, Path) and self.files.get(self._names.get(place, "")) in ("present", "absent"):
+            self.files[self._names[place]] = "written"
+
+    def _record(self, path: Path, use: Use) -> None:
+        if path not in self._names:
+            # No folder outside the project is named, unless two files could not be told apart without it.
+            near = [path.relative_to(folder) for folder in self._folders if path.is_relative_to(folder)]
+            ends = [*near, *(Path(*path.parts[-count:]) for count in range(1, len(path.parts)))]
+            self._names[path] = next(end.as_posix() for end in ends if end.as_posix() not in self._names.values())
+        name = self._names[path]
+        if use == "open" and path.is_file():
+            self.files[name] = self._keep(path.read_bytes())
+        else:
+            self.files.setdefault(name, "present" if path.exists() else "absent")
+
+    def _keep(self, content: bytes) -> str:
+        copy = self._store / hashlib.sha256(content).hexdigest()
+        if not copy.is_file() or copy.read_bytes() != content:
+            write_atomically(copy, content)
+        return copy.name
+
+    def _stored(self, content: str, name: str) -> Path:
+        copy = self._store / content
+        if content != "absent" and not (copy.is_file() and _is_intact(copy)):
+            raise UserError(
+                f"it reads {name}, and the copy {copy} is missing or damaged. Merge the workspace that trained it."
+            )
+        return copy
+
+
+def current_reads() -> Reads | None:
+    """Return what the code that is loaded now should hold. With None it reads whatever is there."""
+    return _current.get()
+
+
+@contextmanager
+def recording(workspace: Workspace, model: ModelSpec) -> Iterator[Reads]:
+    """Record what the models that are built meanwhile read. Variables that they set are restored afterwards."""
+    folders = [code.locations.file.parent for code in model.user_code() if code.locations.file]
+    reads, environment = Reads(workspace.reads, Observed(), [*folders, Path.cwd()], is_recording=True), dict(os.environ)
+    try:
+        with _using(reads):
+            yield reads
+    finally:
+        for name in os.environ.keys() - environment.keys():
+            del os.environ[name]
+        os.environ.update(environment)
+
+
+def replaying(workspace: Workspace, model: ModelSpec) -> AbstractContextManager[None]:
+    """Give the model that is built meanwhile its recorded reads, for as long as it lives."""
+    return _using(Reads(workspace.reads, model.observed, [], is_recording=False) if model.observed else None)
+
+
+@cache
+def watch_reads() -> None:
+    """Wrap the functions that read, once for this process. They act as before for all but a user's code."""
+    owner: object
+    builtins.open = io.open = _Redirected(io.open, "open")  # type: ignore[assignment]
+    # These read outside Python, where the audit hook sees nothing.
+    for owner, name in (
+        (cv2, "imread"),
+        (safetensors, "safe_open"),
+        (safetensors.torch, "safe_open"),
+        (torch.jit, "load"),
+    ):
+        setattr(owner, name, _Redirected(getattr(owner, name), "open"))
+    for owner, name in ((os.path, "exists"), (os.path, "isfile"), (Path, "exists"), (Path, "is_file")):
+        setattr(owner, name, _Redirected(getattr(owner, name), "exists"))
+    os.environ.__class__ = _WatchedEnviron
+    sys.addaudithook(_audit)
+
+
+@contextmanager
+def _using(reads: Reads | None) -> Iterator[None]:
+    token = _current.set(reads)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def _caller(frame: FrameType | None) -> tuple[Reads | None, list[FrameType]]:
+    """Find the model whose code has led to a call, and the frames between that code and the call."""
+    between: list[FrameType] = []
+    while frame and not _NOT_THE_USERS.fullmatch(_module_of(frame)):
+        if READS_KEY in frame.f_globals:
+            return frame.f_globals[READS_KEY], between
+        between.append(frame)
+        frame = frame.f_back
+    return None, between
+
+
+def _module_of(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__") or ""
+
+
+def _in_a_library(frames: list[FrameType]) -> bool:
+    return any(_module_of(frame).partition(".")[0] not in sys.stdlib_module_names for frame in frames)
+
+
+def _absolute(path: Any) -> Path:
+    return Path(os.path.abspath(os.fsdecode(path)))  # noqa: PTH100 - Path.resolve would follow links.
+
+
+@cache
+def _is_intact(copy: Path) -> bool:
+    return hashlib.sha256(copy.read_bytes()).hexdigest() == copy.name
+
+
+class _Redirected:
+    """A function whose first argument is a path. A user's code gets the recorded file in its place."""
+
+    def __init__(self, function: Callable[..., Any], use: Use) -> None:
+        update_wrapper(self, function, updated=())
+        self._function, self._use = function, use
+
+    def __get__(self, instance: object, owner: type) -> Callable[..., Any]:
+        return self if instance is None or self._use == "open" else MethodType(self, instance)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        if not arguments and (key := next((key for key in ("file", "filename", "f", "path") if key in keywords), "")):
+            arguments = (keywords.pop(key),)
+        reads, between = _caller(sys._getframe(1))
+        if reads and arguments and isinstance(arguments[0], str | bytes | os.PathLike):
+            path, mode = _absolute(arguments[0]), (*arguments[1:], keywords.get("mode"))[0]
+            # Path.mkdir and its like ask whether a path exists for their own ends.
+            is_indirect = _in_a_library(between) or (self._use == "exists" and bool(between))
+            if isinstance(mode, str) and re.fullmatch("[btU+]*[wax][bt+]*", mode):
+                reads.note_written(path)
+            elif other := reads.file(path, self._use, by_library=is_indirect):
+                arguments = (other if isinstance(arguments[0], Path) else str(other), *arguments[1:])
+        return self._function(*arguments, **keywords)
+
+
+class _WatchedEnviron(os._Environ):
+    """The class of `os.environ`. A library's own variables are not the user's, also where the user's code calls it."""
+
+    def __getitem__(self, name: str) -> str:
+        if not (reads := self._direct_reader()):
+            return super().__getitem__(name)
+        if (value := reads.variable(name, self.get(name))) is None:
+            raise KeyError(name)
+        return value
+
+    def __setitem__(self, name: str, value: str) -> None:
+        if reads := self._direct_reader():
+            reads.note_written(name)
+        super().__setitem__(name, value)
+
+    def __iter__(self) -> Iterator[str]:
+        if self._direct_reader():
+            raise UserError("it reads the whole environment, which a run must not store. Read each variable by name.")
+        return super().__iter__()
+
+    @staticmethod
+    def _direct_reader() -> Reads | None:
+        reads, between = _caller(sys._getframe(2))
+        is_direct = all(
+            _module_of(each) in _PASS_VARIABLES_ON or each.f_code.co_name == "expandvars" for each in between
+        )
+        return reads if is_direct else None
+
+
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    """Catch the ways to read that were not wrapped. They cannot be redirected, so they must find what was recorded."""
+    if event not in ("open", "os.listdir", "os.scandir", "os.mkdir"):
+        return
+    reads, between = _caller(sys._getframe().f_back)
+    if not reads or isinstance(arguments[0], int):
+        return
+    path, by_library = _absolute(arguments[0] or "."), _in_a_library(between)
+    if event == "os.mkdir" or (event == "open" and arguments[2] & (os.O_WRONLY | os.O_CREAT)):
+        reads.note_written(path)
+    elif event != "open":
+        if not by_library:
+            raise UserError(f"it lists the folder {path}, which a run cannot record. Name each file instead.")
+    else:
+        copy = reads.file(path, "open", by_library=by_library)
+        if copy and copy.is_file() and not (path.is_file() and path.read_bytes() == copy.read_bytes()):
+            raise UserError(f"it reads {path}, which is missing or has changed. The run's own copy is {copy}.")

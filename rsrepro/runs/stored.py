@@ -1,0 +1,117 @@
+"""Give a request the ids of its runs: those of equal runs that the workspace has, and else new ones.
+
+An id is only the name of a folder, and is stored in the request. Whether two runs are equal is decided anew each time,
+from what they hold. So the rule for that can be corrected, and no finished run is lost.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+
+from rsrepro.catalog.spec import Observed
+from rsrepro.errors import UserError
+from rsrepro.records import digest
+from rsrepro.runs.folder import FINAL_STATES, RunFolder, list_runs
+from rsrepro.studies.request import Request, RowRuns, RunSpec
+from rsrepro.workspace import Workspace
+
+RowKey = tuple[str, str]
+"""A dataset and a model's name."""
+
+
+class StoredRuns:
+    """The runs of a workspace, by their content. Nothing is written, and no code of the user's is run.
+
+    Args:
+        workspace: Its runs' folders are read.
+        requests: Its stored requests, oldest first.
+    """
+
+    def __init__(self, workspace: Workspace, requests: Sequence[Request]) -> None:
+        self._workspace, self._requests = workspace, requests
+
+    def bind(self, request: Request, observed: Mapping[RowKey, Observed | None] | None = None) -> Request:
+        """Return the request with an id for each row of its tables, on each of its splits and seeds.
+
+        Args:
+            request: Any ids that it has are replaced.
+            observed: What running its models has shown. Any other model gets what was last observed of it, in this
+                study if possible.
+        """
+        request, observed = request.replace(), observed or {}
+        seen: dict[str, dict[str, RowRuns]] = defaultdict(dict)
+        for dataset, model in rows_of(request):
+            is_given = (dataset, model) in observed
+            found = observed[dataset, model] if is_given else self._last_observed(request, dataset, model)
+            seen[dataset][model] = RowRuns(observed=found)
+        request = request.replace(runs=seen)
+        for dataset, model in rows_of(request):
+            ids = {seed: self._id(request.run_spec(model, dataset, seed)) for seed in request.seeds}
+            seen[dataset][model] = RowRuns(ids=ids, observed=seen[dataset][model].observed)
+        return request.replace(runs=seen)
+
+    def _id(self, spec: RunSpec) -> str:
+        equal = [other for other in self._by_content.get((spec.variant_id, spec.seed), ()) if self._fits(other, spec)]
+        if len(equal) > 1:  # They were trained in two workspaces, or while names still counted.
+            equal.sort(key=lambda other: (self._work_left(other), other.model.name != spec.model.name))
+        if equal:
+            return equal[0].id
+        return digest([spec.id, spec.variant_id]) if spec.id in self._specs else spec.id
+
+    def _fits(self, stored: RunSpec, spec: RunSpec) -> bool:
+        """Compare the widths of two controls. One that did not store them is asked for its size instead."""
+        if not (spec.widths and spec.model.observed) or stored.widths:
+            return not spec.widths or spec.widths == stored.widths
+        cost = RunFolder.of(self._workspace, stored.id).cost()
+        return not cost or cost.params_unfused == spec.model.observed.params
+
+    def _work_left(self, spec: RunSpec) -> tuple[bool, bool]:
+        folder = RunFolder.of(self._workspace, spec.id)
+        return folder.state() not in FINAL_STATES, not folder.checkpoint.exists()
+
+    def _last_observed(self, request: Request, dataset: str, model: str) -> Observed | None:
+        if not request.model_spec(model).needs_observing:
+            return None
+        by_study = self._observations.get(_unobserved_id(request, dataset, model), {})
+        return by_study.get(request.study.name, next(reversed(by_study.values()), None))
+
+    @cached_property
+    def _observations(self) -> dict[str, dict[str, Observed | None]]:
+        """Return what was last observed of each model, by its `_unobserved_id` and then by study."""
+        found: dict[str, dict[str, Observed | None]] = defaultdict(dict)
+        for request in self._requests:
+            for dataset in request.splits:
+                for model in request.models(dataset):
+                    if request.model_spec(model).needs_observing:
+                        observed = request.run_spec(model, dataset, 0).model.observed
+                        found[_unobserved_id(request, dataset, model)][request.study.name] = observed
+        return found
+
+    @cached_property
+    def _specs(self) -> dict[str, RunSpec]:
+        """Return every run that has a folder, by its id. What the folder says is what was trained."""
+        specs = {}
+        for folder in list_runs(self._workspace):
+            with suppress(UserError):  # Whoever uses the run is told.
+                if (spec := folder.spec()) and spec.id == folder.id:
+                    specs[folder.id] = spec
+        return specs
+
+    @cached_property
+    def _by_content(self) -> dict[tuple[str, int], list[RunSpec]]:
+        asked = {spec.id: spec for request in self._requests if request.runs for spec in request.run_specs()}
+        found = defaultdict(list)
+        for spec in (asked | self._specs).values():
+            found[spec.variant_id, spec.seed].append(spec)
+        return found
+
+
+def rows_of(request: Request) -> Iterator[RowKey]:
+    """Yield every model of a request's study on each of its splits, whether or not the request trains it."""
+    return ((dataset, model) for dataset in request.splits for model in request.study.models | request.only_models)
+
+
+def _unobserved_id(request: Request, dataset: str, model: str) -> str:
+    spec = request.run_spec(model, dataset, 0)
+    return digest([spec.split_id, spec.recipe.identity(), spec.model.model_copy(update={"observed": None}).identity()])
