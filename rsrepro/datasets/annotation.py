@@ -19,7 +19,8 @@ from rsrepro.datasets.record import STEPS_PER_PIXEL, Region, RegionKind, Sample
 from rsrepro.yaml_reader import Unquoted
 
 DIFFICULT = "objects marked difficult, which are trained on and which strict scoring ignores"
-NO_SHAPE = "points, lines, masks and other shapes that are no box or polygon, dropped"
+COUNTED = "objects marked difficult, which count like any other, as in DOTA-v1.5's devkit"
+NO_SHAPE = "points, lines and other shapes that outline no object, dropped"
 SWAPPED = "boxes with swapped corners, put right"
 CLIPPED = "boxes past the border, clipped"
 OVERHANGING = "rotated boxes past the border, kept whole"
@@ -28,7 +29,7 @@ ENCLOSED = "files with rotated boxes or polygons, read as the boxes around them 
 NO_AREA = "boxes with no area in the image, dropped"
 DUPLICATE = "duplicate boxes, dropped"
 OTHER_SIZE = "stated sizes a little off, real size used"
-TURNED = "images turned upright by their EXIF tag, with their boxes"
+TURNED = "images turned upright by their EXIF tag, with their boxes on the upright picture"
 
 _SET_FLAGS = {"1", "1.0", "2", "2.0", "true", "yes"}  # DOTA's devkit writes 2 for a cut object.
 _SIZE_TOLERANCE = 0.05  # Beyond this the image was probably resized after it was labelled.
@@ -51,6 +52,7 @@ class Annotation:
     normalised: bool = False  # Coordinates are fractions of the image's size.
     annotated: bool = True  # It is False if the file says that nobody labelled its image.
     part: str | None = None  # "train", "val" or "test", where the labels say so.
+    counts_difficult: bool = False  # Its dataset's scorer takes no notice of that flag.
     entry: int = 0  # Which of its file's images this is.
     unit: str = "line"  # What a position in the file counts.
     position: int = 0  # Where the parser is now.
@@ -89,7 +91,9 @@ class Annotation:
 
     def mark_difficult(self, flag: object) -> None:
         """Mark the last object, if the flag is set."""
-        if is_set(flag):
+        if self.counts_difficult and is_set(flag) and not str(flag).startswith("2"):
+            self.note(COUNTED)
+        elif is_set(flag):
             self.difficult.add(len(self.names) - 1)
             self.note(DIFFICULT)
 
@@ -242,11 +246,13 @@ def _boxes_must_turn(annotation: Annotation, image: ImageInfo) -> bool:
     size = image.width, image.height
     if image.orientation != 1:
         upright, stored = _is_close(stated, size), image.orientation >= 5 and _is_close(stated, size[::-1])
-        if image.orientation < 5 or upright == stored:
+        # Ultralytics lays YOLO's fractions on the upright image.
+        if not annotation.normalised and (image.orientation < 5 or upright == stored):
             annotation.log.problem(
                 annotation.image,
                 f"has EXIF orientation {image.orientation}, and its labels do not show whether they were drawn "
-                "before or after turning it; remove the tag, or save the image as it was seen when it was labelled",
+                "before or after turning it; save the image without the tag, and turned as it was seen when it was "
+                "labelled (for upright: mogrify -auto-orient)",
             )
         annotation.log.note(TURNED, annotation.image)
         return stored

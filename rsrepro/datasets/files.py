@@ -67,6 +67,7 @@ class ReadLog:
         self.problems: list[str] = []
         self.notes: dict[str, list[str]] = defaultdict(list)
         self.sha256: dict[Path, str] = {}
+        self.named_parts: set[str | None] = set()  # Those that a list or a label file is for, even if it is empty.
 
     def name(self, file: Path, place: str = "") -> str:
         """Write a file and a place in it, such as a line, as messages show them."""
@@ -100,24 +101,10 @@ class ReadLog:
         self.sha256[file] = hashlib.sha256(content).hexdigest()
         return content
 
-    def read_text(self, file: Path, max_bytes: int = MAX_LABEL_BYTES, errors: str = "replace") -> str:
-        """Return a label file's text, or raise a `BadLabel`.
-
-        Labelling tools write folder names in local encodings. We never use those, and class names are checked later,
-        so bytes that are not UTF-8 pass by default.
-        """
-        try:
-            text = self.read_bytes(file, max_bytes).decode("utf-8-sig", errors)
-        except UnicodeDecodeError as error:
-            raise BadLabel(NOT_UTF8, line=error.object.count(b"\n", 0, error.start) + 1) from error
-        if "\0" in text:
-            raise BadLabel(f"is damaged, or {NOT_UTF8}")
-        return text
-
     def read_list(self, file: Path) -> str:
-        """Return the text of a list of images. If it cannot be read, record the problem and return no text."""
+        """Return the text of a list of images or classes. If it cannot be read, record that and return no text."""
         with self.catching(file):
-            return self.read_text(file, errors="strict")
+            return decoded(self.read_bytes(file), errors="strict")
         return ""
 
     def raise_problems(self) -> None:
@@ -127,6 +114,21 @@ class ReadLog:
         problems = list(dict.fromkeys(self.problems))
         count = counted(len(problems), "problem")
         raise UserError(f"Found {count} in {self.source}:{indented(problems, _PROBLEMS_SHOWN)}")
+
+
+def decoded(content: bytes, errors: str = "replace") -> str:
+    """Decode UTF-8, or raise a `BadLabel`.
+
+    Labelling tools write folder names in local encodings. We never use those, and class names are checked later, so
+    other bytes pass by default.
+    """
+    try:
+        text = content.decode("utf-8-sig", errors)
+    except UnicodeDecodeError as error:
+        raise BadLabel(NOT_UTF8, line=error.object.count(b"\n", 0, error.start) + 1) from error
+    if "\0" in text:
+        raise BadLabel(f"is damaged, or {NOT_UTF8}")
+    return text
 
 
 def rows_of(text: str) -> list[tuple[int, str]]:

@@ -1,6 +1,6 @@
-"""Describe the published datasets that are known by name: the five that the papers use, SSDD and VisDrone."""
+"""Describe the published datasets that are known by name: the five that the papers use, and a few more."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,4 +146,20 @@ VISDRONE = KnownDataset(
     labelled_images=range(7_019, 8_630),  # 6,471 for training and 548 for validation, with or without test-dev's 1,610.
 )  # fmt: skip
 
+# Its images come in pairs, with labels for each. One split reads one kind.
+DRONEVEHICLE = KnownDataset(
+    title="DroneVehicle (RGB)",
+    credit="Sun, Cao, Zhu and Hu, IEEE TCSVT, 2022",
+    terms="no licence stated",
+    home="https://github.com/VisDrone/DroneVehicle",
+    format="Pascal VOC",
+    image_folders="img$",
+    label_folders="label$",
+    classes=("car", "truck", "bus", "van", "freight car"),
+    aliases={"feright car": "freight car", "feright": "freight car", "truvk": "truck"},  # As its files spell them.
+    labelled_images=range(28_400, 28_440),  # It has 28,439, of which a few are reported to be truncated.
+)
+DRONEVEHICLE_IR = replace(DRONEVEHICLE, title="DroneVehicle (infrared)", image_folders="imgr$", label_folders="labelr$")
+
 KNOWN = {"dior": DIOR, "nwpu": NWPU, "dota": DOTA, "hrsc": HRSC, "rsod": RSOD, "ssdd": SSDD, "visdrone": VISDRONE}
+KNOWN |= {"dronevehicle": DRONEVEHICLE, "dronevehicle-ir": DRONEVEHICLE_IR}

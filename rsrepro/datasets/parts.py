@@ -25,6 +25,7 @@ PARTS = {
     "testing": "test",
 }
 CONFLICT = "conflict"  # The part of an image that is listed in two parts.
+_EMPTY_VAL = "Fill it, or remove it if the test images are to serve for validation, which also chooses the best epoch."
 
 SubsetNumbers = dict[Sample, int]  # For each listed sample: 0 for training, 1 for validation and 2 for test.
 
@@ -49,6 +50,7 @@ def read_image_sets(tree: Tree, log: ReadLog, also_in: Collection[Path] = ()) ->
         if folder.name.lower() in ("imagesets", "main") or folder in also_in:
             for name in names:
                 if part := PARTS.get(stem_of(name).lower()):
+                    log.named_parts.add(part)
                     for _, row in rows_of(log.read_list(folder / name)):
                         stem = _without_suffix(_names(row))[-1]
                         parts[stem] = merge_parts(parts.get(stem), part)
@@ -65,6 +67,8 @@ def official_subsets(samples: Sequence[Sample], dataset: Dataset) -> SubsetNumbe
             "Correct them, or leave out --official."
         )
     on_test = dataset.name in KNOWN and KNOWN[dataset.name].reports_on_test
+    if "val" in dataset.named_parts - parts and "test" in parts and not on_test:
+        raise UserError(f"{dataset.root} has a val part with no labelled image. {_EMPTY_VAL}")
     numbers = _from_parts(samples, dataset.parts, on_test)
     if not numbers:
         found = f"labelled images in {' and '.join(sorted(parts))} only" if parts else "no such lists or folders"
@@ -79,13 +83,16 @@ def listed_subsets(samples: Sequence[Sample], dataset: Dataset, folder: Path, ti
     """Follow the lists in a folder. Every line must name one labelled image, and no image may be in two lists."""
     if not folder.is_dir():
         raise UserError(f"--lists takes a folder that holds train.txt and val.txt, and {folder} is not a folder.")
-    index, log = _SampleIndex(samples, dataset.root, tiled), ReadLog(folder)
+    index, log = SampleIndex(samples, dataset.root, tiled), ReadLog(folder)
     parts: dict[str, str | None] = {}
     for file in sorted(folder.iterdir()):
         part = PARTS.get(file.name.lower().removesuffix(".txt"))
         if not part or not file.is_file():
             continue
-        for line, text in enumerate(log.read_list(file).splitlines(), 1):
+        lines = log.read_list(file).splitlines()
+        if part == "val" and not "".join(lines).strip() and not log.problems:
+            raise UserError(f"{file} lists no image. {_EMPTY_VAL}")
+        for line, text in enumerate(lines, 1):
             if not (entry := text.strip()):
                 continue
             found, place = index.find(entry), f"line {line}"
@@ -115,7 +122,7 @@ def _from_parts(samples: Sequence[Sample], parts: Mapping[str, str | None], on_t
     return numbers if {0, 1} <= set(numbers.values()) else {}
 
 
-class _SampleIndex:
+class SampleIndex:
     """An index of the samples that a line of a list can mean: by a path from any machine, a name or a stem."""
 
     def __init__(self, samples: Sequence[Sample], root: Path, tiled: bool) -> None:

@@ -26,7 +26,6 @@ RESPELT = "class names in another spelling, merged"
 DARK = "images that are nearly black on the dataset's one scale"
 
 _DARK_RATIO = 32  # An image is dark if the dataset's white level is this many times its own.
-_UNDECODED = "[\ud800-\udfff\ufffd]"
 
 
 def read_dataset(
@@ -66,6 +65,7 @@ def read_dataset(
     require_encodable([name, source, *images, *log.sha256, *(unused if NO_IMAGE in log.notes or not images else ())])
     for image in unused:
         log.note(labels.left_out[image], image)
+    log.named_parts.update(part_named_in(log.name(folder)) for folder in {image.parent for image in unused})
     if not images:
         log.raise_problems()
         reasons = "".join(f"\n  {len(places):,} {what}, such as {places[0]}" for what, places in log.notes.items())
@@ -92,6 +92,7 @@ def read_dataset(
         synthetic=any(image.synthetic for image in infos.values()),
         label_sha256={_relative(file, root): sha256 for file, sha256 in log.sha256.items()},
         parts=parts,
+        named_parts=frozenset(filter(None, log.named_parts)),
         notes=dict(log.notes),
         oriented=oriented,
         pixels=pixels,
@@ -138,8 +139,7 @@ def _resolve_classes(
             cause = f"unknown class {shown}; {known.title} has {', '.join(classes)}"
             annotation.problem(f"{cause}. To keep the class, give the dataset another name", place)
         else:
-            cause = NOT_UTF8 if re.search(_UNDECODED, name) else "is empty or holds control characters"
-            annotation.problem(f"the class name {shown} {cause}", place)
+            annotation.problem(f"the class name {shown} is empty, holds control characters, or {NOT_UTF8}", place)
     return classes, class_ids
 
 
@@ -153,7 +153,7 @@ def _first_uses(names: set[str], annotations: Sequence[Annotation]) -> Iterator[
 
 
 def _is_legible(name: str) -> bool:
-    return bool(name_key(name)) and not re.search(f"[\0-\x1f]|{_UNDECODED}", name_key(name))
+    return bool(re.fullmatch("[^\0-\x1f\ud800-\udfff\ufffd]+", name_key(name)))
 
 
 def _choose_pixels(infos: Mapping[Path, ImageInfo], bands: Bands | None, log: ReadLog) -> Pixels:

@@ -75,6 +75,7 @@ class Dataset:
     synthetic: bool = False
     label_sha256: Mapping[str, str] = field(default_factory=dict)  # By path, relative to the root.
     parts: Mapping[str, str] = field(default_factory=dict)  # Each path's part in the dataset's own lists.
+    named_parts: frozenset[str] = frozenset()  # Those that have a list or a folder, even with no labelled image.
     notes: Mapping[str, Sequence[str]] = field(default_factory=dict)  # The places of each kind of change.
     oriented: bool = False  # Every sample then has polygons.
     pixels: Pixels = field(default_factory=Pixels)

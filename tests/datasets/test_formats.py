@@ -51,14 +51,14 @@ def test_labels_as_editors_save_them(tmp_path, layout, resave):
 
 @pytest.mark.parametrize("layout", WRITERS)
 def test_a_file_saved_as_utf16_is_read_or_refused_and_never_passed_over(tmp_path, layout):
-    """Windows PowerShell's `>` writes this. The libraries for JSON and YAML read it by themselves."""
+    """Windows PowerShell's `>` writes this. The libraries for JSON, YAML and XML read it by themselves."""
     WRITERS[layout](tmp_path, SCENES)
     for file in sorted(tmp_path.rglob("*.*")):
         if file.suffix == ".jpg" or file.name == "readme.txt":
             continue
         text = file.read_text()
         put(file, text.encode("utf-16"))
-        if layout == "coco" or file.suffix == ".yaml":
+        if file.suffix in (".json", ".yaml", ".xml"):
             assert as_read(read_dataset("mine", tmp_path)) == stated(SCENES)
         else:
             assert re.search(f"{file.name}.*save it as UTF-8", refusal(tmp_path))
@@ -184,7 +184,7 @@ def test_two_sets_of_labels_need_a_choice(tmp_path):
     assert as_read(read_dataset("dior", tmp_path)) == stated(SCENES)
 
 
-def test_dota_takes_release_1_5_and_keeps_difficult_objects(tmp_path):
+def test_dota_takes_release_1_5_and_counts_its_difficult_objects(tmp_path):
     for part, members in layouts.halves(SCENES).items():
         layouts.write_dota(tmp_path / part, [replace(scene, objects=()) for scene in members], "labelTxt-v1.0/labelTxt")
         layouts.write_dota(tmp_path / part, members, f"labelTxt-v1.5/DOTA-v1.5_{part}")
@@ -193,11 +193,26 @@ def test_dota_takes_release_1_5_and_keeps_difficult_objects(tmp_path):
     put(tmp_path / "test/images/P9.jpg", SCENES[0].jpeg())
     dataset = read_dataset("dota", tmp_path)
     assert as_read(dataset) == stated(SCENES)
-    assert [(s.path, s.difficult.tolist()) for s in dataset.samples if s.difficult is not None] == [
-        ("train/images/001.jpg", [True])
-    ]
-    assert dataset.notes[DIFFICULT] == ["train/labelTxt-v1.5/DOTA-v1.5_train/001.txt, line 3"]
+    assert all(sample.difficult is None for sample in dataset.samples)
+    assert dataset.notes[annotation.COUNTED] == ["train/labelTxt-v1.5/DOTA-v1.5_train/001.txt, line 3"]
     assert dataset.notes[NO_LABELS] == ["test/images/P9.jpg"]
+
+
+@pytest.mark.parametrize(
+    ("name", "folder", "flag", "is_ignored"),
+    [
+        ("dota", "labelTxt", 1, False),
+        ("dota", "labelTxt", 2, True),  # A piece of an object, in somebody's tiles.
+        ("dota", "labelTxt-v1.0", 1, True),
+        ("mine", "labelTxt", 1, True),
+        ("mine", "labelTxt-v1.5", 1, False),
+    ],
+)
+def test_difficult_objects_follow_their_releases_devkit(tmp_path, name, folder, flag, is_ignored):
+    layouts.write_dota(tmp_path, SCENES[:1], folder)
+    edit(tmp_path / folder / "001.txt", lambda text: text.replace("ship 0", f"ship {flag}"))
+    dataset = read_dataset(name, tmp_path)
+    assert (dataset.samples[0].difficult is not None) == (DIFFICULT in dataset.notes) == is_ignored
 
 
 def test_hrsc_counts_repeated_images_once_and_skips_unannotated_ones(tmp_path):
@@ -391,8 +406,16 @@ def test_other_encodings_matter_only_in_class_names(tmp_path):
     assert as_read(read_dataset("mine", tmp_path)) == stated(SCENES)
     put(file, text.replace("ship", "飞机").encode("gbk"))
     assert "not UTF-8" in refusal(tmp_path)
-    put(file, text.encode("utf-16"))
-    assert "not UTF-8" in refusal(tmp_path)
+    put(file, ('<?xml version="1.0" encoding="GBK"?>' + text.replace("ship", "飞机")).encode("gbk"))
+    assert "飞机" in read_dataset("mine", tmp_path).classes
+
+
+@pytest.mark.parametrize("layout", ["voc", "coco", "labelme", "cvat"])
+def test_a_dataset_is_recognised_if_all_its_files_are_utf16(tmp_path, layout):
+    WRITERS[layout](tmp_path, SCENES)
+    for file in [*tmp_path.rglob("*.xml"), *tmp_path.rglob("*.json")]:
+        put(file, re.sub(r"<\?xml.*?>", "", file.read_text()).encode("utf-16"))
+    assert as_read(read_dataset("mine", tmp_path)) == stated(SCENES)
 
 
 def test_an_oversized_label_file_is_refused_unread(tmp_path):

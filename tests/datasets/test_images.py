@@ -99,6 +99,18 @@ def test_boxes_stay_on_their_objects_in_a_rotated_image(tmp_path, orientation, i
         assert (sample.width, sample.height, sample.boxes_xyxy.tolist()) == (32, 48, [upright])
 
 
+@pytest.mark.parametrize("orientation", range(2, 9))
+def test_yolo_labels_lie_on_the_upright_picture(tmp_path, orientation):
+    _, file = rotated(tmp_path, orientation)
+    with Image.open(file) as image:
+        upright = ImageOps.exif_transpose(image)
+    low, high = np.reshape(white_box(upright), (2, 2)) / upright.size
+    (tmp_path / "a.xml").unlink()
+    put(tmp_path / "a.txt", " ".join(map(str, [0, *(low + high) / 2, *high - low])))
+    (sample,) = read_dataset("mine", put(tmp_path / "classes.txt", "ship")).samples
+    assert sample.boxes_xyxy.tolist() == [white_box(read_image(file, Pixels()))]
+
+
 def test_rotated_boxes_turn_with_their_image(tmp_path):
     scene, file = rotated(tmp_path, 6)
     put(tmp_path / "a.xml", voc_xml(scene, geometry=lambda a, b, c, d: dior_robndbox(a, b, c, b, c, d, a, d)))

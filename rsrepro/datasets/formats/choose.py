@@ -1,16 +1,20 @@
-"""Recognise a dataset's format from its files, choose one set of labels, and read it."""
+"""Choose one set of labels in a dataset's folder, and read it."""
 
 import os
 import re
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+from rsrepro.datasets.annotation import Annotation
 from rsrepro.datasets.files import IMAGE_SUFFIXES, stem_of
 from rsrepro.datasets.formats import pairing, text_labels, xml_labels, yolo
-from rsrepro.datasets.formats.json_labels import find_coco_files, parse_labelme, read_coco
-from rsrepro.datasets.formats.pairing import Folders, LabelSet, ReadContext, format_of
-from rsrepro.datasets.known import NWPU, VISDRONE, KnownDataset
+from rsrepro.datasets.formats.cvat import read_cvat
+from rsrepro.datasets.formats.json_labels import parse_labelme, read_coco
+from rsrepro.datasets.formats.pairing import Folders, LabelSet, ReadContext
+from rsrepro.datasets.formats.recognise import ORIENTED_VOC, find_coco_files, find_label_folders, format_of
+from rsrepro.datasets.known import DOTA, NWPU, VISDRONE, KnownDataset
 from rsrepro.errors import UserError
 
 PASSED_OVER = "folders with another release or copy of the labels, passed over"
@@ -40,10 +44,10 @@ def read_label_file(file: Path, context: ReadContext) -> tuple[str, LabelSet]:
     suffix = file.suffix.lower()
     if suffix in yolo.YAML_SUFFIXES:
         return "YOLO", yolo.read_yaml(file, context)
-    if format_of(file) not in (None, "", "CVAT", "YOLO"):
+    if format_of(file) not in (None, "", "COCO", "CVAT", "YOLO"):
         raise UserError(f"{file} holds the labels of one image. Give --source the dataset's folder.")
     if suffix == ".xml":
-        return "CVAT", xml_labels.read_cvat([file], context)
+        return "CVAT", read_cvat([file], context)
     if suffix == ".json":
         return "COCO", _with_nwpu_negatives(read_coco([file], context), context)
     return "YOLO", yolo.read_class_lists([file], context)
@@ -52,11 +56,11 @@ def read_label_file(file: Path, context: ReadContext) -> tuple[str, LabelSet]:
 def find_and_read_labels(context: ReadContext) -> tuple[str, LabelSet]:
     """Choose one set of labels in the dataset's folder, and read it. Return the format's name and the labels."""
     tree = context.tree
-    folders = pairing.find_label_folders(tree)
+    folders = find_label_folders(tree)
     yolo_folders = folders.pop("YOLO", None)
     # The boxes around rotated ones are looser than boxes drawn upright, so VOC comes second if it has only those.
     second = _RAW_FORMATS if "Pascal VOC" in folders else (*_RAW_FORMATS, "Pascal VOC")
-    if voc := _one_kind_of_voc(folders.pop("Pascal VOC", {}), folders.pop(pairing.ORIENTED_VOC, {}), context.oriented):
+    if voc := _one_kind_of_voc(folders.pop("Pascal VOC", {}), folders.pop(ORIENTED_VOC, {}), context.oriented):
         folders["Pascal VOC"] = voc
         folders.pop("RSOD text", None)  # RSOD ships the same boxes both ways.
     if context.known and context.known.format in folders:
@@ -78,7 +82,8 @@ def find_and_read_labels(context: ReadContext) -> tuple[str, LabelSet]:
     if not found:
         raise UserError(
             f"Found no labels under {tree.top}. Looked for Pascal VOC XML, COCO JSON, YOLO text, labelme's JSON, "
-            "CVAT's XML, and the formats of NWPU VHR-10, DOTA, HRSC2016, RSOD and VisDrone."
+            "CVAT's XML, and the formats of NWPU VHR-10, DOTA, HRSC2016, RSOD and VisDrone. Text files must be UTF-8. "
+            "If the labels lie elsewhere, give --source the folder that holds both them and the images."
         )
     name = found[0][0]
     if name == "YOLO":
@@ -91,7 +96,7 @@ def find_and_read_labels(context: ReadContext) -> tuple[str, LabelSet]:
 def _read_folders(label_format: str, folders: Folders, context: ReadContext) -> LabelSet:
     if label_format == "CVAT":
         files = (folder / name for folder, names in folders.items() for name in names)
-        return xml_labels.read_cvat([file for file in files if format_of(file) == "CVAT"], context)
+        return read_cvat([file for file in files if format_of(file) == "CVAT"], context)
     wanted = _one_release(label_format, folders, context.known)
     for folder in sorted(folders.keys() - wanted.keys()):
         context.log.note(PASSED_OVER, folder)
@@ -100,9 +105,20 @@ def _read_folders(label_format: str, folders: Folders, context: ReadContext) -> 
         context = replace(context, known=NWPU)
     for folder in _nwpu_negatives(context):
         del images[folder]  # They reuse the positives' names.
-    labels = pairing.read_per_image(_PARSERS[label_format], wanted, images, context)
+    parse = _PARSERS[label_format]
+    if label_format == DOTA.format:
+        parse = partial(_parse_dota_release, top=context.tree.top)
+    labels = pairing.read_per_image(parse, wanted, images, context)
     labels = replace(labels, classes=_FIXED_CLASSES.get(label_format, ()))
     return _with_nwpu_negatives(labels, context, always=label_format == NWPU.format)
+
+
+def _parse_dota_release(content: bytes, annotation: Annotation, top: Path) -> None:
+    """Follow the devkit of the release that a folder names. v1.5's counts difficult objects, and v1.0's does not."""
+    assert annotation.file
+    if releases := re.findall(r"(?i)v(1[._]?[05])(?!\d)", str(annotation.file.parent.relative_to(top.parent))):
+        annotation.counts_difficult = releases[-1].endswith("5")
+    text_labels.parse_dota(content, annotation)
 
 
 def _preferring(folders: Folders, is_wanted: Callable[[Path], object]) -> Folders:

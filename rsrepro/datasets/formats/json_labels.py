@@ -2,7 +2,6 @@
 
 import json
 import math
-import mmap
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from rsrepro.datasets.annotation import NO_SHAPE, Annotation, is_set, number, parse_size, quoted
-from rsrepro.datasets.files import MAX_COCO_BYTES, NOT_UTF8, BadLabel, Tree
+from rsrepro.datasets.files import MAX_COCO_BYTES, NOT_UTF8, BadLabel, decoded
 from rsrepro.datasets.formats.pairing import UNLABELLED, ImageFinder, LabelSet, ReadContext
 from rsrepro.datasets.geometry import box_from_centre, enclosing_box
 from rsrepro.datasets.parts import part_named_in
@@ -19,32 +18,11 @@ CROWD = "crowd regions, which are not trained on and where strict scoring excuse
 IGNORED = "objects marked ignore, which are trained on and which strict scoring ignores"
 NO_CLASS = "shapes labelled __ignore__ or _background_, dropped"
 
-# Either pair of keys marks a COCO file. `json` reads UTF-16 too, so such a file must not be passed over.
-_COCO_KEYS = [
-    [f'"{key}"'.encode(encoding) for key in keys]
-    for keys in (("images", "file_name"), ("annotations", "category_id"))
-    for encoding in ("utf-8", "utf-16-le")
-]
 _LABELME_BOXES = ("rectangle", "mask", "circle")  # A mask's points are the corners of its box.
 _LABELME_OUTLINES = ("polygon", "rotation", "oriented_rectangle")
 
 JsonObject = dict[str, Any]
 Value = TypeVar("Value")
-
-
-def find_coco_files(tree: Tree) -> list[Path]:
-    """Recognise COCO files without parsing, so that a truncated one is reported and not passed over."""
-    files, found = tree.files([".json"]), []
-    for file in files:
-        with (
-            suppress(OSError, ValueError),  # An empty file cannot be mapped.
-            file.open("rb") as stream,
-            mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content,
-        ):
-            if any(all(content.find(key) >= 0 for key in keys) for keys in _COCO_KEYS):
-                found.append(file)
-    folders = {file.parent for file in found}
-    return found + [file for file in files if file.parent in folders and file.is_file() and not file.stat().st_size]
 
 
 def read_coco(files: Sequence[Path], context: ReadContext) -> LabelSet:
@@ -57,6 +35,7 @@ def read_coco(files: Sequence[Path], context: ReadContext) -> LabelSet:
         with log.catching(file):
             document = _parse(log.read_bytes(file, MAX_COCO_BYTES), '"images", "annotations" and "categories"')
             objects = _entries(document, "annotations")
+            log.named_parts.add(part_named_in(file.stem))
             # Captions, and lists of unlabelled test images, whose images must not pass for empty ones.
             if all("caption" in entry for entry in objects):
                 for entry in _entries(document, "images"):
@@ -74,9 +53,12 @@ def read_coco(files: Sequence[Path], context: ReadContext) -> LabelSet:
     return LabelSet(annotations, tuple(classes), left_out)
 
 
-def parse_labelme(text: str, annotation: Annotation) -> None:
+def parse_labelme(content: bytes, annotation: Annotation) -> None:
     """Add the shapes of a file that labelme or X-AnyLabeling wrote."""
-    document = _parse(text, '"shapes"')
+    try:
+        document = _parse(content, '"shapes"')
+    except BadLabel:  # Its "imagePath", which we do not use, may be in a local encoding.
+        document = _parse(decoded(content), '"shapes"')
     if "shapes" not in document:
         raise BadLabel('needs a list of "shapes", as labelme writes it')
     annotation.unit = "shape"
@@ -97,10 +79,7 @@ def _parse(content: str | bytes, keys: str) -> JsonObject:
     except UnicodeDecodeError as error:
         raise BadLabel(NOT_UTF8) from error
     except json.JSONDecodeError as error:
-        # A name in another encoding can hold the byte of a backslash, which then breaks the JSON.
-        raise BadLabel(
-            NOT_UTF8 if "\ufffd" in error.doc else f"is not valid JSON ({error.msg})", error.lineno
-        ) from error
+        raise BadLabel(f"is not valid JSON ({error.msg})", error.lineno) from error
     except (ValueError, RecursionError) as error:
         raise BadLabel(f"is not valid JSON ({error})") from error
     if not isinstance(document, dict):

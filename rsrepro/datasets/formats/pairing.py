@@ -1,19 +1,18 @@
-"""Recognise label files, pair them with the images that they describe, and say why any file is left out."""
+"""Pair label files with the images that they describe, and say why any file is left out."""
 
-import os
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
-from itertools import islice
 from pathlib import Path
 
 from rsrepro.datasets.annotation import Annotation, parse_size, quoted
-from rsrepro.datasets.files import IMAGE_SUFFIXES, ReadLog, Tree, rows_of, stem_of, words
+from rsrepro.datasets.files import IMAGE_SUFFIXES, ReadLog, Tree, stem_of, words
+from rsrepro.datasets.formats.recognise import PER_IMAGE_SUFFIXES, format_of
 from rsrepro.datasets.images import BadImage, inspect_image
-from rsrepro.datasets.known import KnownDataset
+from rsrepro.datasets.known import DOTA, KnownDataset
 from rsrepro.utils import OnProgress
 
 NO_IMAGE = "labels without an image, left out"
@@ -26,31 +25,10 @@ SAME_NAME = "images named like a labelled image elsewhere, such as copies and ma
 NOT_ANNOTATED = "images whose label file says that they were never annotated, left out"
 SPARE = "label files with no image of their own, named like one that was read, left out"
 
-ORIENTED_VOC = "oriented VOC"
-
-# For each suffix, the pattern by which the start of a file shows its format.
-_SIGNATURES = {
-    ".xml": {
-        ORIENTED_VOC: r"<(robndbox|rotated_bndbox)",
-        "Pascal VOC": r"<annotation[\s/>]",
-        "HRSC XML": r"<HRSC_Image[\s>]",
-        "CVAT": r"<annotations>\s*<(version|meta|image)",
-    },
-    ".txt": {
-        "NWPU text": r"\A\s*\([-+\d.e\s]+,[-+\d.e\s]+\)\s*,\s*\(",
-        "DOTA text": r"(?m)^(imagesource:|gsd:|[ \t]*([-+\d.e]+[ \t]+){8}[^\W\d])",
-        "RSOD text": r"\A\s*\S+\.(?i:jpg)[ \t]+[^\d\n]+([ \t]+[-\d.]+){4}",
-        "VisDrone text": r"(?m)\A([-\d.]+ *, *){7}[-\d.]+[, ]*$",
-        "YOLO": r"\A[\d.]+([ \t]+[-+\d.e]+){4}",
-    },
-    ".json": {"labelme": r'"(shapes|imagePath|imageData)"\s*:'},
-}
-_FILES_SAMPLED = 9
-_BYTES_SAMPLED = 2048
 _UNREAD_SUFFIXES = (".jp2", ".gif", ".heic", ".avif", ".jfif", ".ntf", ".nitf", ".img", ".npy", ".pgm", ".ppm", ".dng")
 
 Folders = Mapping[Path, Sequence[str]]  # File names by folder.
-Parser = Callable[[str, Annotation], None]  # Adds the objects in one file's text to its annotation.
+Parser = Callable[[bytes, Annotation], None]  # Adds the objects in one file to its annotation.
 
 
 @dataclass(frozen=True)
@@ -65,7 +43,7 @@ class ReadContext:
 
     def annotation(self, file: Path | None, image: Path, part: str | None = None) -> Annotation:
         """Start an annotation without objects. With no label file, the image is background."""
-        return Annotation(file, image, self.log, self.oriented, part=part)
+        return Annotation(file, image, self.log, self.oriented, part=part, counts_difficult=self.known is DOTA)
 
 
 @dataclass(frozen=True)
@@ -77,36 +55,11 @@ class LabelSet:
     left_out: dict[Path, str] = field(default_factory=dict)  # Why each other image has no annotation.
 
 
-def find_label_folders(tree: Tree) -> dict[str, dict[Path, list[str]]]:
-    """Return, for each format that is present, its files by folder. A folder's first few files decide its format."""
-    found: dict[str, dict[Path, list[str]]] = defaultdict(dict)
-    for suffix in _SIGNATURES:
-        for folder, names in tree.by_folder([suffix]).items():
-            formats = (each for name in names if (each := format_of(folder / name)) != "")
-            if votes := Counter(filter(None, islice(formats, _FILES_SAMPLED))):
-                found[votes.most_common(1)[0][0]][folder] = names
-    return dict(found)
-
-
-def format_of(file: Path) -> str | None:
-    """Return the format that a file begins like, "" if it is empty or unreadable, or None if it is no label file."""
-    if not file.is_file() or not os.access(file, os.R_OK):
-        return ""
-    with file.open("rb") as stream:
-        # Without zero bytes UTF-16 is recognised too, and can be refused by name when it is read.
-        start = stream.read(_BYTES_SAMPLED).replace(b"\0", b"").decode("ascii", errors="ignore")
-    if not (start := "\n".join(row for _, row in rows_of(start))):
-        return ""
-    return next(
-        (name for name, sign in _SIGNATURES.get(file.suffix.lower(), {}).items() if re.search(sign, start)), None
-    )
-
-
 def read_per_image(parse: Parser, folders: Folders, images: Folders, context: ReadContext) -> LabelSet:
     """Pair label files with images by name, parse them, and give a reason for every file that is left out.
 
     Args:
-        parse: Adds the objects in one file's text to its annotation.
+        parse: Adds the objects in one file to its annotation.
         folders: The label files.
         images: The images that they may describe.
         context: The inputs that every reader shares.
@@ -124,7 +77,7 @@ def parse_files(parse: Parser, annotations: Sequence[Annotation], context: ReadC
     for done, annotation in enumerate(annotations, 1):
         if annotation.file:
             with context.log.catching(annotation.file):
-                parse(context.log.read_text(annotation.file), annotation)
+                parse(context.log.read_bytes(annotation.file), annotation)
         if done % 500 == 0 or done == len(annotations):
             context.on_progress("Reading labels", done, len(annotations))
 
@@ -169,8 +122,8 @@ class ImageFinder:
             self._context.log.note(reason, file, quoted(name))
         if len(images) > 1:
             images = [image for image in images if _size_of(image) == stated_size] or images
-        log, oriented = self._context.log, self._context.oriented
-        return [Annotation(file, image, log, oriented, stated_size, part=part, entry=entry) for image in images]
+        annotations = [self._context.annotation(file, image, part) for image in images]
+        return [replace(annotation, stated_size=stated_size, entry=entry) for annotation in annotations]
 
     def find(self, file: Path, name: str) -> list[Path]:
         """Return the images that best fit a name which `file` states."""
@@ -232,7 +185,7 @@ def _explain_unpaired(pairs: list[tuple[Path, Path]], labels: Folders, context: 
     images = _all_but(tree.by_folder(IMAGE_SUFFIXES), {image for _, image in pairs})
     if files or images:
         paired_stems = {stem_of(file.name) for file, _ in pairs}
-        unread, label_stems = unread_stems(tree), _by_stem(tree.by_folder(_SIGNATURES))
+        unread, label_stems = unread_stems(tree), _by_stem(tree.by_folder(PER_IMAGE_SUFFIXES))
         for file in files:
             if format_of(file) is not None:  # A readme is no label.
                 stem = stem_of(file.name)

@@ -4,15 +4,18 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cache, partial
+from contextlib import contextmanager
+from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from rsrepro.datasets.annotation import Annotation, number, quoted
-from rsrepro.datasets.files import IMAGE_SUFFIXES, BadLabel, ReadLog, Tree, rows_of, stem_of
+from rsrepro.datasets.files import IMAGE_SUFFIXES, BadLabel, ReadLog, Tree, decoded, rows_of, stem_of
 from rsrepro.datasets.formats import pairing
-from rsrepro.datasets.formats.pairing import LabelSet, ReadContext, format_of
-from rsrepro.datasets.formats.text_labels import parse_yolo
+from rsrepro.datasets.formats.keypoints import are_poses
+from rsrepro.datasets.formats.pairing import LabelSet, ReadContext
+from rsrepro.datasets.formats.recognise import find_label_folders, format_of
+from rsrepro.datasets.formats.text_labels import NEEDS_KPT_SHAPE, parse_yolo
 from rsrepro.datasets.parts import PARTS, merge_parts, part_named_in, read_image_sets
 from rsrepro.datasets.record import MAX_CLASSES
 from rsrepro.errors import UserError
@@ -35,9 +38,12 @@ def find_yaml_files(tree: Tree) -> list[Path]:
     for file in tree.files(YAML_SUFFIXES):
         if file.is_file() and os.access(file, os.R_OK):
             with file.open("rb") as stream:
-                content = stream.read(MAX_BYTES).replace(b"\0", b"")
-            keys = set(re.findall(rb"\b(names|nc|train)[\"']?\s*:", content))
-            if b"names" in keys or len(keys) == 2:  # A model's YAML has "nc" alone.
+                content = stream.read(MAX_BYTES + 1)
+            try:
+                keys = set(_parse(content))
+            except BadLabel:  # A broken data.yaml is to be reported, and not passed over.
+                keys = set(re.findall(r"\b(names|nc|train)[\"']?\s*:", content.decode("ascii", errors="ignore")))
+            if "names" in keys or keys >= {"nc", "train"}:  # A model's YAML has "nc" alone.
                 found.append(file)
     return found
 
@@ -62,7 +68,7 @@ def read_class_lists(files: Sequence[Path], context: ReadContext) -> LabelSet:
     """Read a dataset that has no YAML, as LabelImg, Label Studio and Darknet write it."""
     lists = {file: _class_list(file, context.log) for file in files}
     context.log.raise_problems()
-    return _read_unlisted(lists, 0, context)
+    return _read_unlisted(lists, None, context)
 
 
 def read_yaml(file: Path, context: ReadContext) -> LabelSet:
@@ -77,7 +83,7 @@ def read_yaml(file: Path, context: ReadContext) -> LabelSet:
 
 
 def _read_listed(
-    listed: Mapping[str, list[Path]], classes: tuple[str, ...], keypoint_values: int, context: ReadContext
+    listed: Mapping[str, list[Path]], classes: tuple[str, ...], keypoint_values: int | None, context: ReadContext
 ) -> LabelSet:
     """Read the labels of each subset's images. A subset without any label file is left out."""
     log = context.log
@@ -102,7 +108,8 @@ def _read_listed(
     for image in parts:
         if not labels[image]:
             log.note(BACKGROUND, image)
-    pairing.parse_files(partial(parse_yolo, classes=classes, keypoint_values=keypoint_values), annotations, context)
+    with _parser(lambda _: classes, keypoint_values, log) as parse:
+        pairing.parse_files(parse, annotations, context)
 
     # A label whose image is only unlisted is accounted for with that image.
     accounted = {*labels.values(), *map(label_of, left_out)}
@@ -114,7 +121,9 @@ def _read_listed(
     return LabelSet(annotations, classes, left_out)
 
 
-def _read_unlisted(lists: Mapping[Path, tuple[str, ...]], keypoint_values: int, context: ReadContext) -> LabelSet:
+def _read_unlisted(
+    lists: Mapping[Path, tuple[str, ...]], keypoint_values: int | None, context: ReadContext
+) -> LabelSet:
     """Pair labels and images by name. Each folder of labels takes the closest of the class `lists`."""
     tree, log = context.tree, context.log
 
@@ -127,16 +136,13 @@ def _read_unlisted(lists: Mapping[Path, tuple[str, ...]], keypoint_values: int, 
                 log.problem(first, f"names other classes than {log.name(other)}; give --source the one to use")
         return lists[first]
 
-    def parse(text: str, annotation: Annotation) -> None:
-        assert annotation.file
-        parse_yolo(text, annotation, classes_of(annotation.file.parent), keypoint_values)
-
-    folders = pairing.find_label_folders(tree).get("YOLO", {})
+    folders = find_label_folders(tree).get("YOLO", {})
     for folder, names in tree.by_folder([".txt"]).items():
         if all(format_of(folder / name) == "" for name in names):  # Only backgrounds, so no format shows.
             folders[folder] = names
     folders = {folder: [name for name in names if not is_class_list(name)] for folder, names in folders.items()}
-    labels = pairing.read_per_image(parse, folders, tree.by_folder(IMAGE_SUFFIXES), context)
+    with _parser(classes_of, keypoint_values, log) as parse:
+        labels = pairing.read_per_image(parse, folders, tree.by_folder(IMAGE_SUFFIXES), context)
 
     labelled_folders = {annotation.image.parent for annotation in labels.annotations}
     for image, reason in labels.left_out.items():
@@ -153,9 +159,25 @@ def _read_unlisted(lists: Mapping[Path, tuple[str, ...]], keypoint_values: int, 
     return LabelSet(labels.annotations, classes, labels.left_out)
 
 
+@contextmanager
+def _parser(
+    classes_of: Callable[[Path], Sequence[str]], keypoint_values: int | None, log: ReadLog
+) -> Iterator[pairing.Parser]:
+    """Give a parser for one dataset's files. Afterwards, refuse polygons that are really poses."""
+    polygons: list[tuple[Path, list[float]]] = []
+
+    def parse(content: bytes, annotation: Annotation) -> None:
+        assert annotation.file
+        parse_yolo(content, annotation, classes_of(annotation.file.parent), keypoint_values, polygons)
+
+    yield parse
+    if are_poses([values for _, values in polygons]):
+        log.problem(polygons[0][0], NEEDS_KPT_SHAPE)
+
+
 def _class_list(file: Path, log: ReadLog) -> tuple[str, ...]:
     with log.catching(file):
-        lines = log.read_text(file, MAX_BYTES, errors="strict").splitlines()
+        lines = decoded(log.read_bytes(file, MAX_BYTES), errors="strict").splitlines()
         if names := tuple(name for line in lines if (name := line.strip(" \t\x1a"))):
             return names
         raise BadLabel("must name the classes, one a line")
@@ -189,8 +211,9 @@ def _classes(config: dict[str, Any], file: Path, log: ReadLog) -> tuple[str, ...
     return tuple(map(str, names))
 
 
-def _keypoint_values(config: dict[str, Any]) -> int:
-    shape = config.get("kpt_shape", [0, 0])
+def _keypoint_values(config: dict[str, Any]) -> int | None:
+    if (shape := config.get("kpt_shape")) is None:
+        return None
     if not isinstance(shape, list) or len(shape) != 2:
         raise BadLabel('"kpt_shape" must be two numbers, as in [17, 3]')
     return int(number(shape[0], '"kpt_shape"') * number(shape[1], '"kpt_shape"'))
@@ -219,6 +242,7 @@ def _listed_images(
     if _first_existing(root / os.path.expanduser(base) / entry for entry in relative):  # noqa: PTH111 (never raises)
         root, base = root / os.path.expanduser(base), ""  # noqa: PTH111
 
+    log.named_parts.update(map(part_named_in, subsets))
     listed: dict[str, list[Path]] = defaultdict(list)
     for key, entry in ((key, entry) for key, entries in subsets.items() for entry in entries):
         # Roboflow writes ../train/images for a folder beside the file.
