@@ -8,14 +8,22 @@ from numpy.typing import NDArray
 
 from rsrepro.datasets.record import Sample
 from rsrepro.metrics.detections import Detections, Labels
-from rsrepro.metrics.matching import Matching, Outcomes, Ranking, compare_plainly, compare_strictly, match_once, nms
-from rsrepro.metrics.scores import Accuracy, Scores, ScoringProtocol
+from rsrepro.metrics.matching import (
+    IOU_THRESHOLDS,
+    Matching,
+    Outcomes,
+    Ranking,
+    compare_plainly,
+    compare_strictly,
+    match_once,
+    nms,
+)
+from rsrepro.metrics.scores import SIZE_PRESETS, Accuracy, Scores, ScoringProtocol, size_bounds
 
 RECALL_POINTS = np.linspace(0, 1, 101)
 FIXED_CONFIDENCE = 0.25
 CONFUSION_IOU = 0.45
 MERGE_IOU = 0.3  # Of NMS across tiles, as in ResultMerge.py of DOTA's devkit for both kinds of box.
-AREA_RANGES = {"ap_small": (0, 32**2), "ap_medium": (32**2, 96**2), "ap_large": (96**2, np.inf)}
 
 ApRule = Callable[[NDArray[np.bool_], int], float]
 """Computes AP from the hits among ranked detections, and the number of objects."""
@@ -128,8 +136,17 @@ def summarise(matching: Matching, num_classes: int, protocol: ScoringProtocol) -
         confidence=confidence,
         per_class=tuple(per_class.get(class_id) for class_id in range(num_classes)),
         confusion=_confusion(matching, num_classes).tolist(),
-        **{name: _ap_within(matching, *limits) for name, limits in AREA_RANGES.items()},
+        **{name: _ap_within(matching, *limits) for name, limits in SIZE_PRESETS["coco"].items()},
     )
+
+
+def further_score(matching: Matching, protocol: ScoringProtocol, metric: str) -> float | None:
+    """Return a score that `Scores` lacks: "ap75", or one that `size_metric` names. None means no such object."""
+    if metric != "ap75":
+        return _ap_within(matching, *size_bounds(metric))
+    at = int(np.abs(IOU_THRESHOLDS - 0.75).argmin())
+    aps = [RULES[protocol].ap(each.hits[at, each.scored(at)], each.objects) for each in matching.rankings.values()]
+    return float(np.mean(aps)) if aps else None
 
 
 def score_whole_scenes(
@@ -182,9 +199,9 @@ def _mean(per_class: dict[int, Accuracy]) -> Accuracy:
 
 
 def _ap_within(matching: Matching, low: float, high: float) -> float | None:
-    """Return COCO's AP50:95 for one range of areas. Other objects, and detections that go with them, are ignored."""
+    """Return COCO's AP50:95 for one range of sizes. Other objects, and detections that go with them, are ignored."""
     counted, right_size = (
-        (low <= areas) & (areas <= high) for areas in (matching.objects.areas, matching.detections.areas)
+        (low**2 <= areas) & (areas <= high**2) for areas in (matching.objects.areas, matching.detections.areas)
     )
     hits, excused = matching.outcomes_for(counted)
     ignored = ~(hits | right_size)

@@ -1,41 +1,27 @@
 """Compare a table's rows with its baseline and with the published numbers, and give answers and verdicts."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import product
 
-import numpy as np
-
 from rsrepro.catalog.built_in import Entry
 from rsrepro.reports import formatting
-from rsrepro.reports.experiment import Experiment, RowRuns
-from rsrepro.reports.statistics import (
-    FEWEST_SEEDS,
-    Answer,
-    Estimate,
-    Interval,
-    MeanStd,
-    Verdict,
-    does_it_agree,
-    does_it_help,
-    effective_scenes,
-    holm,
-    mean_std,
-    paired_difference,
-    seeds_to_decide,
-)
+from rsrepro.reports.answers import Judgement, judge
+from rsrepro.reports.experiment import Experiment
+from rsrepro.reports.fairness import fairness_warnings
+from rsrepro.reports.gains import JUDGED_METRICS, gain_over
+from rsrepro.reports.statistics import Estimate, Interval, MeanStd, Verdict, does_it_agree, holm, mean_std
+from rsrepro.runs.tries import is_control_table
 from rsrepro.splits.info import SplitInfo
 from rsrepro.studies.load import PAPERS
 from rsrepro.studies.recipe import changed
 from rsrepro.studies.study import AccuracyMetric, Published, Row, Study, Table
-from rsrepro.utils import counted, listed
 
-JUDGED_METRICS: tuple[AccuracyMetric, ...] = ("map50", "map50_95")
+equal_weights_warnings = fairness_warnings
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Comparison(Judgement):
     """One row in one metric on one dataset. Accuracy and gains are fractions."""
 
     table: Table
@@ -47,10 +33,6 @@ class Comparison:
     published: Published | None
     gain: Estimate | None  # None for the baseline, and where the row shares no finished seed with it.
     published_gain: float | None  # None for the baseline.
-    p_holm: float | None = None  # On new images where the gain has that interval, and else on these.
-    instability: str = ""  # Such as "3 of 5 seeds diverged". The row then has no answer and no verdict.
-    answer: Answer | None = None  # Does it help?
-    why_no_answer: str = ""  # As a clause, wherever a stable row's gain in mAP has no answer.
     prediction: Interval | None = None  # Where the published gain should lie.
     verdict: Verdict | None = None  # Does it agree?
     why_no_verdict: str = ""  # As a clause, wherever a stable row's published gain in mAP has no verdict.
@@ -104,8 +86,7 @@ def compare_rows(
         by_class: Compare the rows in each class, instead of over all classes.
 
     Returns:
-        A comparison for each row that has a finished run, in the table's order. They are one family for Holm's
-        correction.
+        A comparison for each row that has a finished run, in the table's order.
     """
     comparisons = []
     for class_name in class_names(experiment, table) if by_class else [None]:
@@ -122,59 +103,10 @@ def compare_rows(
             comparisons.append(
                 Comparison(table, row, dataset, metric, class_name, ours, published, gain, published_gain)
             )
-    gains = [each.gain for each in comparisons]
-    corrected = holm([gain.new_images_p_value or gain.p_value if gain else None for gain in gains])
-    return [_judged(experiment, replace(each, p_holm=p)) for each, p in zip(comparisons, corrected, strict=True)]
-
-
-def what_would_decide(experiment: Experiment, gain: Estimate) -> str:
-    """Say whether an undecided gain needs more seeds or more images."""
-    seeds = seeds_to_decide(gain, experiment.study.worthwhile / 100)
-    return f"more seeds, about {seeds} in all" if seeds else "more images"
-
-
-def gain_over(
-    experiment: Experiment, model: str, baseline: str, dataset: str, metric: str, class_name: str | None = None
-) -> Estimate | None:
-    """Estimate a gain, paired by seed. One in mAP has the sample's noise too, if its runs have replicate scores."""
-    if model == baseline:
-        return None
-    gain = paired_difference(*(experiment.scores(m, dataset, metric, class_name=class_name) for m in (model, baseline)))
-    if gain is None or metric not in JUDGED_METRICS or class_name is not None:
-        return gain
-    return with_sample_noise(experiment, gain, {model: 1, baseline: -1}, dataset, metric)
-
-
-def with_sample_noise(
-    experiment: Experiment, estimate: Estimate, weights: Mapping[str, float], dataset: str, metric: str
-) -> Estimate:
-    """Add the scored sample's variance to a weighted sum of models' scores, from the seeds that they all finished."""
-    seeds = sorted(set.intersection(*(set(experiment.runs(model, dataset).seeds("done")) for model in weights)))
-    analyses = [experiment.analyses(model, dataset) for model in weights]
-    used = [by_seed[seed] for by_seed in analyses for seed in seeds if seed in by_seed]
-    if len(used) < len(weights) * len(seeds) or len({each.draws for each in used}) != 1:
-        return estimate
-    replicates = np.array([getattr(each, metric) for each in used]).reshape(len(weights), len(seeds), -1)
-    # A class that no run ever finds scores zero in every draw, so its rarity adds no noise.
-    found = {index for each in used for index, curve in enumerate(each.precision) if curve and any(curve)}
-    scenes = effective_scenes(used[0].scenes, (n for index, n in enumerate(used[0].class_scenes) if index in found))
-    return estimate.with_replicates(np.tensordot(list(weights.values()), replicates, 1), scenes)
-
-
-def gain_by_error_kind(experiment: Experiment, model: str, baseline: str, dataset: str) -> dict[str, Estimate]:
-    """Estimate how much less mAP50 a model loses to each kind of error than the baseline, paired by seed."""
-    ours, theirs = (lost_by_error_kind(experiment, each, dataset) for each in (model, baseline))
-    gains = {kind: paired_difference(theirs[kind], ours[kind]) for kind in ours if kind in theirs}
-    return {kind: gain for kind, gain in gains.items() if gain}
-
-
-def lost_by_error_kind(experiment: Experiment, model: str, dataset: str) -> dict[str, dict[int, float]]:
-    """Return the mAP50 that a model loses, by kind of error and seed."""
-    lost: dict[str, dict[int, float]] = {}
-    for seed, analysis in experiment.analyses(model, dataset).items():
-        for kind, value in analysis.lost_map50.items():
-            lost.setdefault(kind, {})[seed] = value
-    return lost
+    if metric in JUDGED_METRICS and not by_class:
+        return [_judged(experiment, each) for each in comparisons]
+    corrected = holm([each.gain.p_value if each.gain else None for each in comparisons])
+    return [replace(each, p_holm=p) for each, p in zip(comparisons, corrected, strict=True)]
 
 
 def class_names(experiment: Experiment, table: Table) -> list[str]:
@@ -211,21 +143,6 @@ def reconstructed_parts(experiment: Experiment, models: Iterable[str]) -> list[E
     return [part for part in parts.values() if part.fidelity not in ("stock", "own")]
 
 
-def equal_weights_warnings(experiment: Experiment, models: Iterable[str] | None = None) -> list[str]:
-    """Name the rows and seeds that ended with equal weights, in a sentence for each set. `models` narrows them."""
-    chosen = set(experiment.models if models is None else models)
-    seeds: dict[tuple[str, tuple[str, ...]], set[int]] = defaultdict(set)
-    for equal in experiment.equal_weights:
-        seeds[equal.dataset, tuple(dict.fromkeys(equal.models))].update(equal.seeds)
-    return [
-        f"Warning: {listed(map(experiment.name, rows))} ended with equal weights in "
-        f"{formatting.named_seeds(found)} on {experiment.dataset_label(dataset)}, so "
-        f"{'what tells these rows apart' if len(rows) > 1 else 'the seed'} changed nothing in training."
-        for (dataset, rows), found in seeds.items()
-        if chosen.intersection(rows)
-    ]
-
-
 def _as_judged(study: Study, table: Table) -> list[Table]:
     """Return a table as it is judged, which for most is the table itself.
 
@@ -233,7 +150,7 @@ def _as_judged(study: Study, table: Table) -> list[Table]:
     published model, and against the control.
     """
     originals = {reading: model for model, others in study.readings.items() for reading in others}
-    if not table.supplementary or not any(row.model in (study.control, *originals) for row in table.rows):
+    if not is_control_table(study, table):
         return [table]
     source = next((own for own in study.tables if own.datasets == table.datasets and own.rows), table)
     published = {row.model: row.published for row in source.rows if row.model in (study.baseline, *study.readings)}
@@ -250,57 +167,20 @@ def _judged(experiment: Experiment, each: Comparison) -> Comparison:
         return each
     model, baseline, dataset, _ = each.key
     study, gain = experiment.study, each.gain
-    interval, prediction = gain and gain.new_images_interval, None
+    each, prediction = replace(each, **vars(judge(experiment, *each.key))), None
     if gain and each.is_claim:
         # The official lists are the only ones that another study can be known to have shared with us.
         same_images = experiment.splits[dataset].kind == "official" and "official" in study.split.alternatives
         prediction = gain.prediction_interval(study.published_runs, same_images=same_images)
-    each = replace(each, prediction=prediction, instability=_instability(experiment.runs(model, dataset)))
-    if each.instability:
+    each, interval = replace(each, prediction=prediction), each.interval_at_look
+    if each.published_gain is None or each.instability:
         return each
-    if reason := _why_no_answer(experiment, model, baseline, dataset, gain):
-        each = replace(each, why_no_answer=reason)
-    elif interval:
-        each = replace(each, answer=does_it_help(interval, study.worthwhile / 100))
-    if each.published_gain is None:
-        return each
-    reason = _why_not_comparable(experiment, dataset, (model, baseline)) or reason
+    reason = _why_not_comparable(experiment, dataset, (model, baseline)) or each.why_no_answer
     if reason or each.published_gain == 0 or not interval or not prediction:
         return replace(each, why_no_verdict=reason or "the published gain is zero")
     rebuilt = bool(reconstructed_parts(experiment, (model, baseline)))
     verdict = does_it_agree(each.published_gain, interval, prediction, study.worthwhile / 100, reconstruction=rebuilt)
     return replace(each, verdict=verdict)
-
-
-def _instability(runs: RowRuns) -> str:
-    """Count a row's diverged seeds, as a clause. It is empty where there is none."""
-    diverged = len(runs.seeds("diverged"))
-    total = diverged + len(runs.done)
-    return f"{diverged} of {counted(total, 'seed')} diverged" if diverged else ""
-
-
-def _why_no_answer(experiment: Experiment, model: str, baseline: str, dataset: str, gain: Estimate | None) -> str:
-    """Say, as a clause, why we cannot tell whether a stable row helps. It is empty where we can."""
-    if unstable := _instability(experiment.runs(baseline, dataset)):
-        return f"{experiment.name(baseline)} is unstable ({unstable})"
-    for equal in experiment.equal_weights:
-        # A row that equals the baseline is at fault itself. The other rows keep their answers.
-        if equal.dataset == dataset and (model in equal.models or equal.models.count(baseline) > 1):
-            return "different runs ended with equal weights"
-    if gain is None:
-        return "no seed has finished for both this row and its baseline"
-    if gain.seeds < FEWEST_SEEDS:
-        return "fewer than five seeds have finished"
-    if gain.interval is None:
-        return "every seed gives the same difference"
-    if gain.new_images_interval is not None:
-        return ""
-    analyses = [each for name in (model, baseline) for each in experiment.analyses(name, dataset).values()]
-    if any(analysis.scenes < 2 for analysis in analyses):
-        return "the scored images all show one scene"
-    if len({analysis.draws for analysis in analyses}) > 1:
-        return "its runs were resampled with different groups of scenes"
-    return "some runs have neither replicate scores nor the detections to compute them from"
 
 
 def _why_not_comparable(experiment: Experiment, dataset: str, models: Iterable[str]) -> str:
@@ -328,5 +208,6 @@ def _is_alternative_split(experiment: Experiment, split: SplitInfo) -> bool:
 
 def _has_ratio(split: SplitInfo, ratio: tuple[int, ...]) -> bool:
     """Say whether a split is class-balanced at a ratio, however that is written: 70:30 is 7:3."""
-    ours, asked = [term * sum(ratio) for term in split.ratio], [term * sum(split.ratio) for term in ratio]
+    reached = split.reached_ratio
+    ours, asked = [term * sum(ratio) for term in reached], [term * sum(reached) for term in ratio]
     return split.kind == "balanced" and ours == asked

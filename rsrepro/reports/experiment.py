@@ -2,17 +2,19 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rsrepro.catalog.spec import ModelSpec
 from rsrepro.metrics.scores import Accuracy, ScoredSubset, Scores, ScoringProtocol
 from rsrepro.records import digest
 from rsrepro.runs.folder import Analysis, Cost, Environment, Result, RunState
 from rsrepro.runs.requests import RunStatus
+from rsrepro.runs.supplement import Supplements
+from rsrepro.runs.tries import Try
 from rsrepro.splits.info import SplitInfo
 from rsrepro.studies.recipe import Recipe, Value
 from rsrepro.studies.request import RunSpec
@@ -100,8 +102,14 @@ class Experiment:
     models: dict[str, ModelSpec]  # The study's, and any others that were asked for.
     tables: tuple[Table, ...]  # Those worth showing. A table may also name datasets that are not in `splits`.
     rows: dict[tuple[str, str], RowRuns]  # By model and dataset.
+    tries: Sequence[Try]  # All of the workspace's, which answers are corrected for.
     distinctions: tuple[str, ...] = ()  # Phrases that tell it from the workspace's other experiments of its study.
     _analyses: dict[str, Analysis | None] = field(default_factory=dict, init=False, repr=False)  # By run id.
+    memo: dict[object, Any] = field(default_factory=dict, init=False, repr=False)  # For `gains.once`.
+
+    @cached_property
+    def supplements(self) -> Supplements:
+        return Supplements(self.workspace)
 
     def runs(self, model: str, dataset: str) -> RowRuns:
         return self.rows.get((model, dataset)) or RowRuns()

@@ -11,6 +11,7 @@ from itertools import product
 from rsrepro.records import digest
 from rsrepro.reports.experiment import Experiment, RowRuns, Run, layout_id, table_layout
 from rsrepro.runs.requests import list_requests
+from rsrepro.runs.tries import Try, list_tries
 from rsrepro.splits.info import SplitInfo, list_splits
 from rsrepro.studies.load import PAPERS, load_study
 from rsrepro.studies.plan import other_models_table
@@ -37,7 +38,8 @@ def list_experiments(workspace: Workspace) -> list[Experiment]:
     latest = {request.study.name: request.study for request, _ in reversed(requests)}
     splits = {split.name: split for split in list_splits(workspace)}
     groups = ([request for request, own in requests if own.items() <= choices.items()] for choices in experiments)
-    return [_join(workspace, group, latest[group[0].study.name], splits) for group in groups]
+    tries = list_tries(workspace)
+    return [_join(workspace, group, latest[group[0].study.name], splits, tries) for group in groups]
 
 
 def _choices(request: Request) -> dict[object, object]:
@@ -48,7 +50,11 @@ def _choices(request: Request) -> dict[object, object]:
 
 
 def _join(
-    workspace: Workspace, requests: Sequence[Request], latest: Study, current_splits: Mapping[str, SplitInfo]
+    workspace: Workspace,
+    requests: Sequence[Request],
+    latest: Study,
+    current_splits: Mapping[str, SplitInfo],
+    tries: Sequence[Try],
 ) -> Experiment:
     """Read the runs of one experiment's requests, of which the newest comes first."""
     merged = _merged(requests, current_splits)
@@ -90,6 +96,7 @@ def _join(
         models=merged.study.models | merged.only_models,
         tables=tuple(table for table in tables if table.number in asked_tables or _is_filled(table, done)),
         rows=rows,
+        tries=tries,
     )
 
 

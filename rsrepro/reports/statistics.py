@@ -4,8 +4,8 @@ Everything here is arithmetic on scores by seed. docs/statistics.md gives the fo
 """
 
 import math
-from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cache
@@ -21,7 +21,7 @@ Interval = tuple[float, float]
 Modules = frozenset[str]
 
 FEWEST_SEEDS = 5
-MOST_SEEDS = 1000
+LEVEL = 0.05
 _ROUNDING_NOISE = 1e-12
 _LEVELS = np.geomspace(1, 1e-7, 800)  # Dense enough to read a p-value to four digits.
 
@@ -63,6 +63,8 @@ class Estimate:
     degrees_of_freedom: int
     sample_variance: float | None = None  # What the choice of scenes adds, and no number of seeds removes.
     scenes: int = 0
+    folds: int = 1  # How many different sets of images were scored. The variance and the scenes are those of one.
+    sample_share: float = 1.0  # How much of that variance to add. On folds, the spread over seeds holds a part already.
 
     @classmethod
     def of(cls, value: float, standard_error: float | None, degrees_of_freedom: int) -> "Estimate":
@@ -70,21 +72,26 @@ class Estimate:
         spread = standard_error is not None and standard_error > _ROUNDING_NOISE
         return cls(value, standard_error if spread else None, degrees_of_freedom)
 
-    def with_replicates(self, gains: NDArray[np.floating], scenes: int) -> "Estimate":
+    def with_replicates(
+        self, gains: Iterable[NDArray[np.floating]], scenes: int, folds: Sequence[Hashable] = ()
+    ) -> "Estimate":
         """Add the variance that comes from the scored sample.
 
         Args:
-            gains: (seeds, replicates), each seed's gain on the same bootstrap draws of scenes.
-            scenes: How many scenes the variance rests on; see `effective_scenes`.
+            gains: For each seed, its gain on each bootstrap draw of scenes. The seeds of a fold have the same draws.
+            scenes: How many scenes the variance rests on; see `splits.scenes.effective_scenes`.
+            folds: Each seed's fold, where the seeds were not all scored on the same images.
         """
-        seeds = len(gains)
-        if seeds < 2 or scenes < 2:
+        by_fold = defaultdict(list)
+        for index, own in enumerate(gains):
+            by_fold[folds[index] if folds else None].append(own)
+        counts = [len(own) for own in by_fold.values()]
+        if sum(counts) < 2 or scenes < 2:
             return self
-        # Two seeds covary only through what the scenes do to every seed. A seed's own variance also holds the
-        # seed × scene part, which the spread over seeds has counted already.
-        covariance = np.cov(gains)
-        shared = (covariance.sum() - covariance.trace()) / (seeds * (seeds - 1))
-        return replace(self, sample_variance=max(float(shared * scenes / (scenes - 1)), 0.0), scenes=scenes)
+        shared = [_shared_variance(np.array(own)) for own in by_fold.values() if len(own) > 1]
+        variance = max(float(np.mean(shared or 0)) * scenes / (scenes - 1), 0.0)
+        share = sample_share(counts)
+        return replace(self, sample_variance=variance, scenes=scenes, folds=len(counts), sample_share=share)
 
     @property
     def seeds(self) -> int:
@@ -96,16 +103,16 @@ class Estimate:
         """Return the 95% interval on these images, which covers the seeds alone."""
         if self.standard_error is None:
             return None
-        return self._around(_t_critical(self.degrees_of_freedom) * self.standard_error)
+        return self._around(float(_t(self.degrees_of_freedom, LEVEL)) * self.standard_error)
 
     @property
     def new_images_interval(self) -> Interval | None:
         """Return the 95% interval that covers the seeds and the scored sample."""
-        return self._combined(1, 1)
+        return self._combined(1, self.sample_share)
 
     def prediction_interval(self, runs: int, *, same_images: bool) -> Interval | None:
         """Return where another study's mean over `runs` runs should lie, given the noise of both studies."""
-        return self._combined(1 + self.seeds / runs, 1 if same_images else 2)
+        return self._combined(1 + self.seeds / runs, self.sample_share + (0 if same_images else 1))
 
     @property
     def p_value(self) -> float | None:
@@ -117,39 +124,53 @@ class Estimate:
     @property
     def new_images_p_value(self) -> float | None:
         """Return the level at which the interval on new images just reaches zero."""
+        return self.p_value_at_look(1.0)
+
+    def p_value_at_look(self, share: float) -> float | None:
+        """Test on new images, with the seeds' t taken at `share` of the level; see `look_share`."""
         if self.new_images_interval is None:
             return None
-        return float(np.exp(np.interp(abs(self.value), self._margin(1, 1, _t_by_level), np.log(_LEVELS))))
+        return float(np.exp(np.interp(abs(self.value), self.margin(_LEVELS, share), np.log(_LEVELS))))
+
+    def margin(self, level: Any = LEVEL, share: float = 1.0) -> Any:
+        """Return half the width of the interval on new images, at one two-sided level or at an array of them."""
+        return self._margin(1, self.sample_share, level, share)
 
     def _combined(self, seed_share: float, sample_share: float) -> Interval | None:
         if self.standard_error is None or self.sample_variance is None:
             return None
-        return self._around(float(self._margin(seed_share, sample_share, _t_critical)))
+        return self._around(float(self._margin(seed_share, sample_share, LEVEL, 1.0)))
 
-    def _margin(self, seed_share: float, sample_share: float, t: Callable[[int], Any]) -> Any:
+    def _margin(self, seed_share: float, sample_share: float, level: Any, look: float) -> Any:
         """Return half an interval's width, from the seeds' and the sample's variance, each times its share.
 
-        Each variance is weighed by its own t, which `t` gives for a number of degrees of freedom. With Welch's single
-        t, more noise could shorten an interval.
+        Each variance is weighed by its own t. With Welch's single t, more noise could shorten an interval.
         """
         assert self.standard_error is not None and self.sample_variance is not None
-        from_seeds = t(self.degrees_of_freedom) ** 2 * self.standard_error**2 * seed_share
-        return np.sqrt(from_seeds + t(self.scenes - 1) ** 2 * self.sample_variance * sample_share)
+        from_seeds = _t(self.degrees_of_freedom, level, look) ** 2 * self.standard_error**2 * seed_share
+        return np.sqrt(from_seeds + _t(self.scenes - 1, level) ** 2 * self.sample_variance * sample_share)
 
     def _around(self, margin: float) -> Interval:
         return self.value - margin, self.value + margin
 
 
-def effective_scenes(scenes: int, class_scenes: Iterable[int]) -> int:
-    """Count the scenes that a mean over classes rests on, given how many hold each class.
+def sample_share(seeds_by_fold: Sequence[int]) -> float:
+    """Return the share of one fold's sample variance that a mean's standard error over seeds leaves out.
 
-    A class in k scenes adds a variance in proportion to 1/k, which is known with k − 1 degrees of freedom. Rare classes
-    thus give most of the variance, and give it poorly. Satterthwaite's rule sums them up.
+    It is 1 on a single set of images, and (n − K) / (K (n − 1)) for n seeds that are spread evenly over K folds.
     """
-    counts = np.array([count for count in class_scenes if count > 1], float)
-    if not len(counts):
-        return scenes
-    return min(scenes, 1 + round((1 / counts).sum() ** 2 / (counts**-2 / (counts - 1)).sum()))
+    seeds = sum(seeds_by_fold)
+    return (sum(count**2 for count in seeds_by_fold) / seeds - 1) / (seeds - 1)
+
+
+def look_share(earlier_looks: int, *, is_complete: bool = True) -> float:
+    """Return the share of the level that the seeds' t gets, after an answer could be read on other sets of seeds.
+
+    Each look is another chance for the seeds' luck, though not for the images', which stay the same. The shares fall so
+    fast that all later looks together add little. A look before the seeds that were asked for are complete can be taken
+    after every run, so it gets much less again.
+    """
+    return (1 / (8 * earlier_looks**2) if earlier_looks else 1.0) / (1 if is_complete else 50)
 
 
 def mean_std(values: Iterable[float]) -> MeanStd | None:
@@ -171,13 +192,16 @@ def paired_difference(scores: BySeed, baseline: BySeed) -> Estimate | None:
     return Estimate.of(gain.mean, None if gain.std is None else gain.std / math.sqrt(gain.n), gain.n - 1)
 
 
-def holm(p_values: Sequence[float | None]) -> list[float | None]:
-    """Apply Holm's step-down correction. A test that could not be made stays None and is no part of the family."""
+def holm(p_values: Sequence[float | None], tests: int = 0) -> list[float | None]:
+    """Apply Holm's step-down correction. A test that could not be made stays None.
+
+    `tests` is the family's size, if it has more members than these. They count as not significant.
+    """
     ranked = sorted((p, index) for index, p in enumerate(p_values) if p is not None)
     corrected: list[float | None] = [None] * len(p_values)
     floor = 0.0
     for rank, (p, index) in enumerate(ranked):
-        floor = corrected[index] = max(floor, min(1.0, p * (len(ranked) - rank)))
+        floor = corrected[index] = max(floor, min(1.0, p * (max(tests, len(ranked)) - rank)))
     return corrected
 
 
@@ -185,8 +209,8 @@ def average_effects(modules: Sequence[str], scores: Mapping[Modules, BySeed]) ->
     """Estimate every effect and interaction that the rows can show.
 
     The model is one mean per row plus one offset per seed. On a full factorial that is `score ~ C(seed) + A*B*C`, and
-    an effect is twice the coefficient of its ±1-coded term. Written as contrasts of the rows' means, it also serves
-    designs that hold only some combinations.
+    an effect is twice the coefficient of its ±1-coded term. An effect that rests on only some of the rows is estimated
+    from those alone, seed by seed, since the others' spread may be quite another.
 
     Args:
         modules: Every module's name, in the order for the result.
@@ -215,7 +239,15 @@ def average_effects(modules: Sequence[str], scores: Mapping[Modules, BySeed]) ->
     effects = {}
     for term in _subsets(modules):
         weights = contrast(frozenset(term), rows) if term else None
-        if weights is not None:
+        if weights is None:
+            continue
+        if not weights.all() or len(rows) == 2:
+            used = [(weight, scores[row]) for weight, row in zip(weights, rows, strict=True) if weight]
+            shared = set.intersection(*(set(by_seed) for _, by_seed in used))
+            sums = {seed: math.fsum(weight * by_seed[seed] for weight, by_seed in used) for seed in shared}
+            if effect := paired_difference(sums, dict.fromkeys(shared, 0.0)):
+                effects[term] = effect
+        else:
             variance = residuals @ residuals / freedom * (weights @ covariance @ weights) if freedom else None
             standard_error = None if variance is None else float(np.sqrt(variance))
             effects[term] = Estimate.of(float(weights @ fitted[: len(rows)]), standard_error, freedom)
@@ -266,32 +298,26 @@ def does_it_agree(
     return Verdict.NOT_REPRODUCED if interval[1] < worthwhile else Verdict.SMALLER
 
 
-def seeds_to_decide(gain: Estimate, worthwhile: float) -> int | None:
-    """Find the fewest seeds that would decide an undecided gain, if its mean and spread stayed as they are.
+def _shared_variance(gains: NDArray[np.floating]) -> float:
+    """Return the mean covariance between two seeds' gains, which are (seeds, draws).
 
-    Return None where `MOST_SEEDS` would not, since the noise then comes from the images.
+    Two seeds covary only through what the scenes do to every seed. A seed's own variance also holds the seed × scene
+    part, which the spread over seeds has counted already.
     """
-    assert gain.standard_error is not None
-    std = gain.standard_error * math.sqrt(gain.seeds)
+    covariance = np.cov(gains)
+    return (covariance.sum() - covariance.trace()) / (len(gains) * (len(gains) - 1))
 
-    def decides(count: int) -> bool:
-        later = replace(gain, standard_error=std / math.sqrt(count), degrees_of_freedom=count - 1).new_images_interval
-        assert later is not None
-        return does_it_help(later, worthwhile) is not Answer.UNDECIDED
 
-    more = range(gain.seeds + 1, MOST_SEEDS + 1)
-    index = bisect_left(more, True, key=decides)
-    return more[index] if index < len(more) else None
+def _t(degrees_of_freedom: int, level: Any, share: float = 1.0) -> Any:
+    """Return Student's two-sided critical value at `share` of a level."""
+    if level is _LEVELS:
+        return _t_by_level(degrees_of_freedom, share)
+    return -stdtrit(degrees_of_freedom, level * share / 2)
 
 
 @cache
-def _t_critical(degrees_of_freedom: int) -> float:
-    return float(stdtrit(degrees_of_freedom, 0.975))
-
-
-@cache
-def _t_by_level(degrees_of_freedom: int) -> NDArray[np.float64]:
-    return stdtrit(degrees_of_freedom, 1 - _LEVELS / 2)
+def _t_by_level(degrees_of_freedom: int, share: float) -> NDArray[np.float64]:
+    return -stdtrit(degrees_of_freedom, _LEVELS * share / 2)
 
 
 def _subsets(modules: Sequence[str]) -> Iterator[tuple[str, ...]]:

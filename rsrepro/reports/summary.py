@@ -20,12 +20,14 @@ from rsrepro.utils import counted, listed
 _MOST_NAMES = 5  # More would crowd the box, so they are counted instead.
 _ANSWERS = {
     Answer.HELPS: "It helps",
+    Answer.PROMISING: "It is promising",
     Answer.HURTS: "It hurts",
     Answer.NO_WORTHWHILE_EFFECT: "It has no worthwhile effect",
     Answer.UNDECIDED: "Whether it helps is undecided",
 }
 _AGAINST_CONTROL = {
     Answer.HELPS: "It helps more than plain width does",
+    Answer.PROMISING: "Against plain width it is promising",
     Answer.HURTS: "The plain wider network does better",
     Answer.NO_WORTHWHILE_EFFECT: "The plain wider network does as well",
     Answer.UNDECIDED: "Whether it beats plain width is undecided",
@@ -108,8 +110,8 @@ def _finding(experiment: Experiment, each: Comparison) -> str:
         words = _AGAINST_CONTROL if each.baseline == experiment.study.control else _ANSWERS
         text += f" {words[each.answer]}"
         if each.answer is Answer.UNDECIDED:
-            text += f": that needs {comparisons.what_would_decide(experiment, gain)}"
-        text += "."
+            text += f": that needs {each.needs}"
+        text += " ".join([".", *each.caveats, each.advice]).rstrip()
     if (published := each.published_gain) is not None:
         text += f" The published gain is {formatting.points(published, formatting.published_decimals(published))}"
         if each.verdict:

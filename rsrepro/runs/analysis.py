@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -14,8 +14,11 @@ from rsrepro.metrics.detections import UNREADABLE_ARRAYS, Detections, Labels
 from rsrepro.metrics.error_kinds import lost_map50
 from rsrepro.metrics.matching import Matching
 from rsrepro.metrics.scores import ScoredSubset, Scores, ScoringProtocol
-from rsrepro.metrics.scoring import RULES, accuracy, compare, score_whole_scenes, summarise
+from rsrepro.metrics.scoring import RULES, accuracy, compare, further_score, score_whole_scenes, summarise
 from rsrepro.runs.folder import Analysis, RunFolder
+from rsrepro.runs.pretraining import seen_images
+from rsrepro.runs.supplement import USUAL_METRICS, Supplement, supplement_name
+from rsrepro.splits.scenes import class_scenes, objects_by_scene
 from rsrepro.splits.split import Split, take_fraction
 from rsrepro.splits.store import load_split
 from rsrepro.studies.request import RunSpec
@@ -45,6 +48,11 @@ def store_scores(
             comparison = compare(found, Labels.of(samples), RULES[protocol])
             scores[subset][protocol] = summarise(comparison, num_classes, protocol)
             folder.save_analysis(protocol, subset, _analyse(comparison, split, protocol, subset))
+            supplement = Supplement(
+                scores={metric: further_score(comparison, protocol, metric) for metric in USUAL_METRICS},
+                class_scenes=class_scenes(objects_by_scene(split, subset)),
+            )
+            folder.write(supplement_name(protocol, subset), supplement)
             if on_scenes := score_whole_scenes(found, samples, num_classes, protocol):
                 whole[subset][protocol] = on_scenes
     return {"scores": scores["val"], "test_scores": scores["test"], "whole_scene_scores": dict(whole)}
@@ -57,6 +65,8 @@ class Analyses:
         self._workspace = workspace
         self._splits: dict[tuple[str, float], Split | None] = {}
         self._draws: dict[tuple[Split, ScoredSubset], str] = {}
+        self._scenes: dict[tuple[Split, ScoredSubset], tuple[float, ...]] = {}
+        self._seen: dict[tuple[Split, ScoredSubset, str], int | None] = {}
 
     def of(
         self, folder: RunFolder, spec: RunSpec, protocol: ScoringProtocol, subset: ScoredSubset = "val"
@@ -73,13 +83,36 @@ class Analyses:
             self._draws[split, subset] = draws_id(split.scene_numbers(subset))
         if stored and stored.draws == self._draws[split, subset]:
             return stored
-        if (detections := stored_detections(folder, split, protocol, subset)) is None:
+        if (comparison := _stored_matching(folder, split, protocol, subset)) is None:
             return stored
-        comparison = compare(detections, Labels.of(split.subsets[subset]), RULES[protocol])
         analysis = _analyse(comparison, split, protocol, subset)
         with suppress(OSError):  # A workspace that cannot be written to still gets its report.
             folder.save_analysis(protocol, subset, analysis)
         return analysis
+
+    def completed(
+        self,
+        supplement: Supplement,
+        folder: RunFolder,
+        spec: RunSpec,
+        protocol: ScoringProtocol,
+        subset: ScoredSubset,
+        metrics: Sequence[str],
+    ) -> Supplement:
+        """Add `metrics` to a supplement, and what else it lacks, as far as labels and detections allow."""
+        split = self._split(spec)
+        if split is None or subset not in split.subsets:
+            return supplement
+        if (split, subset) not in self._scenes:
+            self._scenes[split, subset] = tuple(class_scenes(objects_by_scene(split, subset)))
+        seen, scores = supplement.seen_images, dict(supplement.scores)
+        if seen is None and (weights := spec.model.weights):
+            if (key := (split, subset, weights.sha256)) not in self._seen:
+                self._seen[key] = seen_images(self._workspace, weights, split, subset)
+            seen = self._seen[key]
+        if metrics and (matching := _stored_matching(folder, split, protocol, subset)):
+            scores |= {metric: further_score(matching, protocol, metric) for metric in metrics}
+        return Supplement(scores=scores, class_scenes=self._scenes[split, subset], seen_images=seen)
 
     def detections_match(
         self, folder: RunFolder, spec: RunSpec, protocol: ScoringProtocol, subset: ScoredSubset = "val"
@@ -115,6 +148,13 @@ def stored_detections(
         return None
     ours = accuracy(detections, labels, RULES[protocol])
     return detections if all(math.isclose(value, getattr(stored, key), abs_tol=1e-9) for key, value in ours) else None
+
+
+def _stored_matching(
+    folder: RunFolder, split: Split, protocol: ScoringProtocol, subset: ScoredSubset
+) -> Matching | None:
+    detections = stored_detections(folder, split, protocol, subset)
+    return None if detections is None else compare(detections, Labels.of(split.subsets[subset]), RULES[protocol])
 
 
 def _analyse(comparison: Matching, split: Split, protocol: ScoringProtocol, subset: ScoredSubset) -> Analysis:

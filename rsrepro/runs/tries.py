@@ -5,15 +5,14 @@ of a model.
 """
 
 from collections.abc import Iterable, Iterator
-from datetime import datetime
-from typing import Literal
+from datetime import UTC, datetime
 
 from rsrepro.errors import UserError
 from rsrepro.records import Record, digest, read_checksummed, write_checksummed
 from rsrepro.runs.folder import RunFolder
-from rsrepro.runs.requests import SavedRequest, read_request, request_files
+from rsrepro.runs.requests import list_saved_requests
 from rsrepro.studies.recipe import Recipe, differences
-from rsrepro.studies.request import RunSpec
+from rsrepro.studies.request import Purpose, Request, RunSpec
 from rsrepro.studies.study import Study, Table
 from rsrepro.workspace import Workspace
 
@@ -24,7 +23,7 @@ class Try(Record):
     """One command's asking for a row's gain over its baseline."""
 
     asked_at: datetime
-    purpose: Literal["test", "screen", "confirm"]
+    purpose: Purpose
     dataset: str
     split_id: str
     recipe: str  # From `recipe_id`.
@@ -51,6 +50,21 @@ def claims(study: Study, table: Table) -> list[str]:
     return rows if table.supplementary else [model for model in rows if model in full] or rows
 
 
+def tried_rows(study: Study, tables: Iterable[Table], dataset: str) -> dict[tuple[str, str], bool]:
+    """Pair each row of the tables on a dataset with its baseline, and say whether any of them makes it a claim."""
+    pairs: dict[tuple[str, str], bool] = {}
+    for table in tables:
+        if dataset in table.datasets and table.rows:
+            # The control is a harder test of the same claim, and no further try.
+            baseline, claimed = (
+                study.baseline if is_control_table(study, table) else table.baseline,
+                claims(study, table),
+            )
+            for model in (row.model for row in table.rows if row.model != baseline):
+                pairs[model, baseline] = pairs.get((model, baseline), False) or model in claimed
+    return pairs
+
+
 def is_control_table(study: Study, table: Table) -> bool:
     """Say whether a table holds the control or the other readings, beside the model that they stand for."""
     readings = (model for others in study.readings.values() for model in others)
@@ -69,8 +83,10 @@ def change_id(spec: RunSpec, recipe: Recipe) -> str:
 
 def list_tries(workspace: Workspace) -> list[Try]:
     """List the tries of every request, and those that were carried here, oldest first."""
-    tries = [each for path in request_files(workspace) for each in _tries_of(workspace, read_request(path))]
-    return _in_order([*_carried(workspace), *tries])
+    tries = list(_carried(workspace))
+    for saved in list_saved_requests(workspace):
+        tries += tries_of(workspace, saved.request, saved.first_asked_at or saved.asked_at)
+    return _in_order(tries)
 
 
 def carry_tries(source: Workspace, target: Workspace) -> None:
@@ -95,28 +111,23 @@ def _in_order(tries: Iterable[Try]) -> list[Try]:
     return sorted(dict.fromkeys(tries), key=lambda each: (each.asked_at, not each.is_claim))
 
 
-def _tries_of(workspace: Workspace, saved: SavedRequest) -> Iterator[Try]:
-    request, study = saved.request, saved.request.study
+def tries_of(workspace: Workspace, request: Request, asked_at: datetime | None = None) -> Iterator[Try]:
+    """Yield a try for each row that a request trains. By default it is asked for now."""
     for dataset, split in request.splits.items():
-        is_claim: dict[tuple[str, str], bool] = {}
         trained = set(request.models(dataset))
-        for table in (table for table in request.tables if dataset in table.datasets and table.rows):
-            # The control is a harder test of the same claim, and no further try.
-            baseline = study.baseline if is_control_table(study, table) else table.baseline
-            claimed = claims(study, table)
-            for model in (row.model for row in table.rows if row.model in trained and row.model != baseline):
-                is_claim[model, baseline] = is_claim.get((model, baseline), False) or model in claimed
-        for (model, baseline), claimed_anywhere in is_claim.items():
+        for (model, baseline), is_claim in tried_rows(request.study, request.tables, dataset).items():
+            if model not in trained:
+                continue
             runs = (RunFolder.of(workspace, request.run_spec(model, dataset, seed).id) for seed in request.seeds)
             yield Try(
-                asked_at=getattr(saved, "first_asked_at", None) or saved.asked_at,
-                purpose=getattr(request, "purpose", "test"),
+                asked_at=asked_at or datetime.now(UTC),
+                purpose=request.purpose,
                 dataset=split.dataset,
                 split_id=split.id,
                 recipe=recipe_id(request.recipe),
                 model=change_id(request.run_spec(model, dataset, request.seeds[0]), request.recipe),
                 baseline=change_id(request.run_spec(baseline, dataset, request.seeds[0]), request.recipe),
                 seeds=request.seeds,
-                is_claim=claimed_anywhere,
+                is_claim=is_claim,
                 is_scored=any(folder.state() == "done" for folder in runs),
             )

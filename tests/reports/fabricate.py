@@ -36,6 +36,8 @@ def add_split(workspace, dataset, **fields):
     """A split's description alone, as in a results-only workspace. DIOR and NWPU get their real classes."""
     known = {table.datasets[0]: tuple(table.classes) for table in load_study("haf").tables if table.classes}
     classes = fields.get("classes") or known.get(dataset, ("ship", "plane", "tank"))
+    ratio = fields.get("ratio", (7, 3))
+    images = [800 * share // sum(ratio) for share in ratio]
     content = {
         "name": dataset,
         "dataset": dataset,
@@ -47,8 +49,8 @@ def add_split(workspace, dataset, **fields):
         "classes": classes,
         "grouped": True,
         "overlap": Overlap(),
-        "train_images": 560,
-        "val_images": 240,
+        "train_images": images[0],
+        "val_images": images[1],
         "train_objects": tuple(70 * (1 + index * 3 % 7) for index in range(len(classes))),
         "val_objects": tuple(30 * (1 + index * 3 % 7) for index in range(len(classes))),
     } | fields

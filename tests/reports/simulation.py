@@ -14,7 +14,8 @@ from scipy.special import expit
 from rsrepro.metrics.bootstrap import REPLICATES, resample
 from rsrepro.metrics.detections import Detections, Labels
 from rsrepro.metrics.scoring import RULES, compare, headline
-from rsrepro.reports.statistics import effective_scenes, paired_difference
+from rsrepro.reports.statistics import paired_difference
+from rsrepro.splits.scenes import effective_scenes
 
 METRICS = ("map50", "map50_95")
 SEEDS = 5

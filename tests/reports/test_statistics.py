@@ -13,12 +13,11 @@ from rsrepro.reports.statistics import (
     average_effects,
     does_it_agree,
     does_it_help,
-    effective_scenes,
     holm,
     mean_std,
     paired_difference,
-    seeds_to_decide,
 )
+from rsrepro.splits.scenes import effective_scenes
 from tests.reports import simulation
 
 SEEDS = range(96, 101)
@@ -109,8 +108,7 @@ def test_partial_designs_give_each_modules_step_and_no_interaction(rows, before_
     effects = average_effects("ABC", scores)
     assert list(effects) == [("A",), ("B",), ("C",)]
     step = paired_difference(scores[frozenset(before_c + "C")], scores[frozenset(before_c)])
-    assert effects["C",].value == pytest.approx(step.value)
-    assert effects["C",].degrees_of_freedom == 4 * (len(rows) - 1)
+    assert effects["C",].interval == pytest.approx(step.interval)  # The other rows' spread has no part in it.
 
 
 def test_effects_of_one_seed_have_no_interval():
@@ -192,15 +190,6 @@ def test_does_it_agree_and_a_loss_is_its_mirror_image(ours, margin, verdict, of_
     interval, prediction = ((sign * ours - width, sign * ours + width) for width in (margin, 1.5 * margin))
     for reconstruction, expected in ((False, verdict), (True, of_a_reconstruction)):
         assert does_it_agree(sign * 3.0, interval, prediction, 0.5, reconstruction=reconstruction) == expected
-
-
-def test_the_estimated_seeds_are_the_fewest_that_decide_unless_the_images_are_the_limit():
-    def gain(seeds, sample_variance=0.04):
-        return Estimate(0.7, 1 / seeds**0.5, seeds - 1, sample_variance, 200)
-
-    seeds = seeds_to_decide(gain(5), 0.5)
-    assert gain(seeds - 1).new_images_interval[0] <= 0 < gain(seeds).new_images_interval[0]
-    assert seeds_to_decide(gain(5, sample_variance=0.16), 0.5) is None
 
 
 def test_rare_classes_set_how_many_scenes_a_mean_rests_on():

@@ -73,8 +73,8 @@ def test_both_intervals_and_the_prediction_hold_their_noise(workspace):
         (0.09 + NOISE, 0.001, "helps", "larger than published"),
         (-0.02 + NOISE, 0.001, "hurts", "smaller in our reconstruction"),
         (NOISE, 0.001, "no worthwhile effect", "smaller in our reconstruction"),
-        (0.03 + NOISE, 0.02, "undecided (needs more images)", "inconclusive"),
-        (0.03 + 30 * NOISE, 0.001, "undecided (needs more seeds, about 7 in all)", "inconclusive"),
+        (0.03 + NOISE, 0.02, "undecided (needs folds)", "inconclusive"),
+        (0.03 + 30 * NOISE, 0.001, "undecided (needs more seeds)", "inconclusive"),
     ],
 )
 def test_answers_and_verdicts_follow_the_intervals(workspace, gains, sample_noise, answer, verdict):

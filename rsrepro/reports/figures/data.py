@@ -13,9 +13,10 @@ from rsrepro.metrics.detections import Labels
 from rsrepro.metrics.scores import ERROR_KINDS
 from rsrepro.metrics.scoring import CONFUSION_IOU, FIXED_CONFIDENCE
 from rsrepro.reports import formatting
-from rsrepro.reports.comparisons import JUDGED_METRICS, Comparison, compare_rows, gain_by_error_kind
+from rsrepro.reports.comparisons import JUDGED_METRICS, Comparison, compare_rows
 from rsrepro.reports.experiment import Experiment, RowRuns, reported_subset
 from rsrepro.reports.figures import plots
+from rsrepro.reports.gains import gain_by_error_kind
 from rsrepro.reports.render.table import PrintedFigure
 from rsrepro.reports.statistics import MeanStd, mean_std
 from rsrepro.reports.tables.cells import speed, usual_setup

@@ -7,16 +7,10 @@ from itertools import product
 
 from rsrepro.metrics.scores import ERROR_KINDS, PROTOCOLS
 from rsrepro.reports import formatting
-from rsrepro.reports.comparisons import (
-    JUDGED_METRICS,
-    gain_by_error_kind,
-    gain_over,
-    lost_by_error_kind,
-    with_sample_noise,
-)
 from rsrepro.reports.experiment import Experiment
+from rsrepro.reports.gains import JUDGED_METRICS, effects, gain_by_error_kind, gain_over, lost_by_error_kind
 from rsrepro.reports.render.table import Cell, Column, PrintedTable, Section
-from rsrepro.reports.statistics import average_effects, contrast, paired_difference
+from rsrepro.reports.statistics import paired_difference
 from rsrepro.reports.tables import cells
 from rsrepro.studies.study import Table
 
@@ -41,11 +35,7 @@ def effects_subtable(experiment: Experiment, table: Table) -> PrintedTable | Non
     for dataset, metric in product(experiment.datasets(table), JUDGED_METRICS):
         scores = {ticks: experiment.scores(model, dataset, metric) for ticks, model in models.items()}
         lines = []
-        for term, effect in average_effects(list(labels), scores).items():
-            weights = contrast(frozenset(term), list(models))
-            assert weights is not None
-            used = {model: float(weight) for model, weight in zip(models.values(), weights, strict=True) if weight}
-            effect = with_sample_noise(experiment, effect, used, dataset, metric)
+        for term, effect in effects(experiment, table, dataset, metric).items():
             p = cells.p_cell(effect.new_images_p_value or effect.p_value, effect)
             name = Cell(" × ".join(labels[module] for module in term))
             lines.append((name, *cells.gain_cells(effect), cells.new_images_cell(effect), p))
@@ -66,8 +56,7 @@ def effects_subtable(experiment: Experiment, table: Table) -> PrintedTable | Non
     else:
         notes.append(
             "The rows are not a full factorial. An effect is the difference, in percentage points, between the rows "
-            "that differ in that module alone, so it holds for those settings of the others. The error is pooled over "
-            "all rows, with an offset for each seed."
+            "that differ in that module alone, so it holds for those settings of the others."
         )
     notes.append(cells.INTERVALS_NOTE)
     notes.append("Effects are not single rows' gains, and get no verdict. Their p is on new images, and not corrected.")
@@ -163,9 +152,10 @@ def protocols_subtable(experiment: Experiment, table: Table) -> PrintedTable:
         results = {} if experiment.splits[dataset].test_images else experiment.runs(model, dataset).results
         last = {seed: getattr(result.history[-1].accuracy, metric) for seed, result in results.items()}
         yield from map(cells.gain_cell, (paired_difference(paper, last), paired_difference(last, strict)))
-        for protocol, ours in zip(PROTOCOLS, (paper, strict), strict=True):
-            baseline = experiment.scores(table.baseline, dataset, metric, protocol=protocol)
-            yield from cells.gain_cells(None if model == table.baseline else paired_difference(ours, baseline))
+        for protocol in PROTOCOLS:
+            yield from cells.gain_cells(
+                gain_over(experiment, model, table.baseline, dataset, metric, protocol=protocol)
+            )
 
     columns = [cells.MODEL, cells.SEEDS, *(Column(protocol, "Protocol") for protocol in PROTOCOLS)]
     columns += [Column(title, "Added by") for title in ("best epoch", "AP rule")]
@@ -220,9 +210,8 @@ def subsets_subtable(experiment: Experiment, table: Table) -> PrintedTable | Non
 
     def line(model: str, dataset: str, metric: str) -> Iterable[Cell]:
         for subset in scored:
-            ours, baseline = (experiment.scores(m, dataset, metric, subset=subset) for m in (model, table.baseline))
-            yield cells.scores_cell(ours)
-            yield from cells.gain_cells(None if model == table.baseline else paired_difference(ours, baseline))
+            yield cells.scores_cell(experiment.scores(model, dataset, metric, subset=subset))
+            yield from cells.gain_cells(gain_over(experiment, model, table.baseline, dataset, metric, subset=subset))
 
     columns = [cells.MODEL, cells.SEEDS]
     for subset in scored:

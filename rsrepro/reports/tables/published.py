@@ -21,6 +21,7 @@ _VERDICT_COLUMN = Column("Does it agree?", align="left")
 
 _TONES: dict[Answer | Verdict, Tone] = {
     Answer.HELPS: "good",
+    Answer.PROMISING: "fair",
     Answer.HURTS: "bad",
     Answer.NO_WORTHWHILE_EFFECT: "fair",
     Verdict.REPRODUCED: "good",
@@ -49,7 +50,7 @@ def verdicts_table(experiment: Experiment, gains: Sequence[Comparison], number: 
         lines = []
         for each in members:
             line = [*cells.lead_cells(experiment, source, each.row, dataset), *cells.gain_cells(each.gain)]
-            line += [cells.new_images_cell(each.gain), _answer_cell(experiment, each)]
+            line += [cells.new_images_cell(each.gain), _answer_cell(each)]
             if has_claims:
                 line += [_published_gain_cell(each), cells.interval_cell(each.prediction), _verdict_cell(each)]
             lines.append(tuple(line))
@@ -161,13 +162,13 @@ def footnotes_by_cell(findings: Sequence[audit.Finding]) -> Footnotes:
     return dict(texts)
 
 
-def _answer_cell(experiment: Experiment, each: Comparison) -> Cell:
+def _answer_cell(each: Comparison) -> Cell:
     """Answer "does it help?", or say why not. It is empty for the baseline, and for metrics that are not judged."""
     if each.answer is None:
         return _withheld(each, each.why_no_answer)
     if each.gain and each.answer is Answer.UNDECIDED:
-        return Cell(f"undecided (needs {comparisons.what_would_decide(experiment, each.gain)})")
-    return Cell(str(each.answer), tone=_TONES[each.answer])
+        return Cell(f"undecided (needs {each.needs})", footnotes=each.caveats)
+    return Cell(str(each.answer), tone=_TONES[each.answer], footnotes=each.caveats)
 
 
 def _verdict_cell(each: Comparison) -> Cell:
@@ -184,7 +185,7 @@ def _verdict_notes(experiment: Experiment, gains: Sequence[Comparison]) -> list[
     """Explain the answers and verdicts that these gains have, and no others."""
     study, notes = experiment.study, []
     if answers := {each.answer for each in gains} - {None}:
-        note = "Whether a row helps is read from its interval on new images, with no correction for the number of rows."
+        note = "Whether a row helps is read from its interval on new images, with a correction for the changes tried."
         if Answer.NO_WORTHWHILE_EFFECT in answers:
             unit = "point" if study.worthwhile == 1 else "points"
             note += f" No worthwhile effect: it lies within ±{study.worthwhile:g} {unit}."
@@ -228,7 +229,7 @@ def _gain_line(experiment: Experiment, each: Comparison, footnotes: Footnotes, h
     ours = cells.mean_cell(each.ours, decimals=2)
     tests = (*cells.gain_cells(each.gain), cells.new_images_cell(each.gain), cells.p_cell(each.p_holm, each.gain))
     if not has_published:
-        return label, seeds, ours, *tests, _answer_cell(experiment, each)
+        return label, seeds, ours, *tests, _answer_cell(each)
     where = (each.dataset, each.metric, each.class_name)
     published_gain = _published_gain_cell(each)
     if table.kind == "per_class" and each.published_gain is not None:

@@ -1,0 +1,59 @@
+"""Count the scenes that a score really rests on. A few crowded scenes, or a rare class, can decide most of it."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rsrepro.splits.info import SUBSET_WORDS, Subset
+from rsrepro.splits.split import Split, count_objects
+
+FEW_SCENES = 10
+
+
+def objects_by_scene(split: Split, subset: Subset) -> NDArray[np.int64]:
+    """Count a subset's objects, as (scenes, classes)."""
+    scenes = split.scene_numbers(subset)
+    objects = np.zeros((scenes.max() + 1, len(split.info.classes)), np.int64)
+    np.add.at(objects, scenes, count_objects(split.subsets[subset], len(split.info.classes)))
+    return objects
+
+
+def class_scenes(objects: NDArray[np.int64]) -> list[float]:
+    """Count each class's scenes by their objects: how many scenes of equal size would be as noisy (Kish's formula).
+
+    `objects` is (scenes, classes). A class in two or more scenes counts at least two, since it shows some of its noise.
+    """
+    equal_scenes = objects.sum(0) ** 2 / (objects**2).sum(0).clip(min=1)
+    return np.maximum(equal_scenes, (objects > 0).sum(0).clip(max=2)).tolist()
+
+
+def few_scenes_warning(split: Split) -> str:
+    """Say that few scenes carry the reported score, and why. It is empty where enough do."""
+    subset: Subset = "test" if split.test else "val"
+    objects = objects_by_scene(split, subset)
+    by_class = class_scenes(objects)
+    scenes = effective_scenes(len(objects), by_class)
+    if scenes >= FEW_SCENES or not objects.any():
+        return ""
+    # A class in one scene does not lower the count, so it is named only where all are like that.
+    weakest = min(np.flatnonzero(by_class), key=lambda index: (by_class[index] < 2, by_class[index]))
+    largest = np.sort(objects[:, weakest])[::-1].cumsum()
+    holders = int(np.searchsorted(largest, largest[-1] / 2)) + 1
+    return (
+        f"Few scenes carry the score: the {len(objects):,} {SUBSET_WORDS[subset]} scenes count as {scenes}, since "
+        f"{holders} of them {'holds' if holders == 1 else 'hold'} {largest[holders - 1]:,} of the {largest[-1]:,} "
+        f"objects of {split.info.classes[weakest]}. Intervals will be wide, and more seeds will not narrow them much."
+    )
+
+
+def effective_scenes(scenes: int, by_class: Iterable[float]) -> int:
+    """Count the scenes that a mean over classes rests on, given each class's `class_scenes`.
+
+    A class in k scenes adds a variance in proportion to 1/k, which is known with k − 1 degrees of freedom. Rare classes
+    thus give most of the variance, and give it poorly. Satterthwaite's rule sums them up.
+    """
+    counts = np.array([count for count in by_class if count > 1], float)
+    if not len(counts):
+        return scenes
+    return min(scenes, 1 + round((1 / counts).sum() ** 2 / (counts**-2 / (counts - 1)).sum()))
