@@ -2,9 +2,9 @@
 
 import logging
 import threading
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,12 +12,15 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
-from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TiffFile, TiffPage, TiffPageSeries
+from tifffile import TiffFile
 
 from rsrepro.datasets.files import map_in_threads
 from rsrepro.datasets.record import FIRST_BANDS, Bands, Pixels
+from rsrepro.datasets.scale import Brightness, brightness_of, is_mostly_negative, to_8_bits, white_level
+from rsrepro.datasets.tiff import Tiff
 from rsrepro.errors import UserError
 from rsrepro.files import file_sha256
+from rsrepro.host import usable_memory_bytes
 from rsrepro.utils import OnProgress
 
 SYNTHETIC_COMMENT = b"rsrepro synthetic scene"
@@ -26,12 +29,14 @@ MAX_IMAGE_BYTES = 2**31 - 1  # OpenCV takes no longer buffer.
 MAX_TIFF_BYTES = 8 * 2**30  # All its bands, decoded.
 
 _TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-_CLIPPED_SHARE = 0.001  # This share of a dataset's values may lie above white: glints, and a few bright roofs.
-_PIXELS_SAMPLED = 1_000_000  # About this many pixels of an image are used to measure its brightness.
+_IF_TOO_LARGE = "cut it into smaller images, or use a machine with more memory"
+_BYTES_PER_PIXEL = 9  # The most that decoding takes, for 8 bits.
 
 Image.MAX_IMAGE_PIXELS = None  # Pillow's limit is below a DOTA scene. `inspect_image` applies ours.
-# tifffile would print a line for every odd tag of every file. It raises the errors that matter.
-logging.getLogger("tifffile").addHandler(logging.NullHandler())
+# The decoders would print a line for every odd tag of every file. They raise or return the errors that matter.
+logging.getLogger("tifffile").setLevel(logging.CRITICAL)
+warnings.filterwarnings("ignore", module=r"PIL\.(Tiff|Jpeg)ImagePlugin|tifffile")
+getattr(cv2.utils, "logging", cv2).setLogLevel(1)  # Fatal errors only. OpenCV 4.10 has this function at its top.
 
 
 class BadImage(UserError):
@@ -45,6 +50,10 @@ class BadImage(UserError):
         return f"{self.path}: {self.cause}."
 
 
+class ImageTooLarge(BadImage, MemoryError):
+    """An image for which there is not enough memory. Training may try again with fewer runs at once."""
+
+
 @dataclass(frozen=True)
 class ImageInfo:
     """What `inspect_image` learns about an image file."""
@@ -56,8 +65,7 @@ class ImageInfo:
     synthetic: bool = False
     tiff_bands: int = 0  # It is 0 if the file is no TIFF.
     misread_by_opencv: bool = False
-    # For more than 8 bits, a histogram: the key n counts the values above 2 ** (n - 1) and up to 2 ** n.
-    brightness: Mapping[int, int] | None = field(default=None, repr=False)
+    brightness: Brightness | None = field(default=None, repr=False)  # It is None for 8 bits.
 
     @property
     def plain(self) -> bool:
@@ -87,7 +95,7 @@ class PixelBudget:
                 self._freed.notify_all()
 
 
-pixel_budget = PixelBudget(200_000_000)  # Decoding takes up to nine bytes a pixel.
+pixel_budget = PixelBudget(200_000_000)
 
 
 def read_image(path: Path, pixels: Pixels | None) -> NDArray[np.uint8]:
@@ -104,12 +112,10 @@ def read_image(path: Path, pixels: Pixels | None) -> NDArray[np.uint8]:
     with _reading(path):
         if pixels is not None and _is_tiff(path):
             with TiffFile(path, is_ome=False) as file:  # An OME header could name other files to open.
-                values = _choose_bands(path, _tiff_values(path, _Tiff(file)), pixels.bands)
+                values = _choose_bands(path, _tiff_values(path, Tiff(file)), pixels.bands)
         else:
             values = _decode(path)
-    if values.dtype == np.uint8:
-        return values
-    return _to_8_bits(values, (pixels and pixels.white) or _own_white(path, values))
+        return to_8_bits(values, pixels.white if pixels else None)
 
 
 def inspect_image(path: Path, bands: Bands | None = None) -> ImageInfo:
@@ -122,10 +128,10 @@ def inspect_image(path: Path, bands: Bands | None = None) -> ImageInfo:
         with path.open("rb") as file, Image.open(file, formats=("JPEG", "PNG", "BMP", "WEBP")) as image:
             pixels_start = file.tell()
             width, height = image.size
-            _check_size(path, width, height)
             orientation, brightness = _orientation(image), None
             is_jpeg = image.format in ("JPEG", "MPO")
             with pixel_budget.holding(width * height):
+                _check_size(path, width, height)
                 if is_jpeg:
                     file.seek(pixels_start)
                     if b"\xff\xd9" not in file.read():  # The end marker. Decoders accept zeros in place of the rest.
@@ -164,63 +170,11 @@ def pixels_for_prediction(images: Iterable[ImageInfo], trained: Pixels | None) -
     """Choose how to read new images for a model: with its split's scale, or else with one scale for them all."""
     if trained is None:
         return Pixels()
-    return Pixels(bands=trained.bands, white=trained.white or white_level(images))
-
-
-def white_level(images: Iterable[ImageInfo]) -> float | None:
-    """Return the least power of two that holds 99.9% of the images' values, or None if all have 8 bits.
-
-    Satellites store 11 to 14 bits in 16, and the top byte of those is black. A power of two seldom changes when
-    images are added.
-    """
-    deep = [image.brightness for image in images if image.brightness is not None]
-    counts: Counter[int] = Counter()
-    for brightness in deep:
-        counts.update(brightness)
-    return _white(counts) if deep else None
+    return Pixels(bands=trained.bands, white=trained.white or white_level(image.brightness for image in images))
 
 
 def encode_png(image: NDArray[np.uint8]) -> bytes:
     return cv2.imencode(".png", image)[1].tobytes()
-
-
-class _Tiff:
-    """The first image of an open TIFF file. Its height and width are as stored, before any rotation."""
-
-    def __init__(self, file: TiffFile) -> None:
-        self._page = page = file.pages.first
-        # Ultralytics stores a band on each page, and so does tifffile unless it is told otherwise.
-        series = file.series[0]
-        self._stored: TiffPage | TiffPageSeries = series if page.samplesperpixel == 1 and series.ndim == 3 else page
-        axes, shape = self._stored.axes, (*self._stored.shape, 1)[:3]
-        self._bands_first = axes in ("SYX", "IYX") or (axes not in ("YX", "YXS") and shape[0] <= shape[2])
-        self.height, self.width, self.bands = (*shape[1:], shape[0]) if self._bands_first else shape
-        self.nbytes = self._stored.nbytes
-        self.orientation = int(tag) if (tag := page.tags.valueof("Orientation")) in range(1, 9) else 1
-        is_deep = page.bitspersample > 8
-        # OpenCV turns palettes, inks and JPEG's colour spaces into colours, and tifffile gives what is stored.
-        is_jpeg = page.compression == COMPRESSION.JPEG and self.bands <= 3 and not is_deep
-        is_linear = page.photometric in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB) and page.bitspersample >= 8
-        self.holds_bands = is_linear and not is_jpeg
-
-    def values(self) -> NDArray:
-        """Decode to upright (height, width, bands). Beyond 8 bits, what is tagged as no data becomes 0."""
-        values = self._stored.asarray(maxworkers=1)
-        values = np.moveaxis(values, 0, 2) if self._bands_first else np.atleast_3d(values)
-        if values.dtype != np.uint8:
-            with suppress(TypeError, ValueError), np.errstate(over="ignore"):
-                values[values == float(self._page.tags.valueof("GDAL_NODATA"))] = 0
-        if self.orientation >= 5:
-            values = values.swapaxes(0, 1)
-        return values[
-            :: -1 if self.orientation in (3, 4, 7, 8) else 1, :: -1 if self.orientation in (2, 3, 6, 7) else 1
-        ]
-
-    def is_misread_by_opencv(self, values: NDArray) -> bool:
-        """Tell whether OpenCV makes other colours of 8-bit `values`: it multiplies alpha in, and skips extra bands."""
-        if self._page.photometric != PHOTOMETRIC.RGB or self.bands > 4:
-            return self.bands > 1
-        return EXTRASAMPLE.UNASSALPHA in self._page.extrasamples and bool((values[..., -1] < 255).any())
 
 
 @contextmanager
@@ -228,17 +182,26 @@ def _reading(path: Path) -> Iterator[None]:
     """Turn any failure to read an image into a `BadImage`."""
     try:
         yield
-    except (BadImage, MemoryError):
+    except BadImage:
         raise
+    except MemoryError as error:
+        raise ImageTooLarge(path, f"does not fit in memory; {_IF_TOO_LARGE}") from error
     except UnidentifiedImageError as error:
         raise BadImage(path, "is not a JPEG, PNG, BMP, TIFF or WebP image") from error
     except Exception as error:  # The decoders raise many types on damaged headers.
         raise BadImage(path, f"is damaged or cannot be read ({getattr(error, 'strerror', None) or error})") from error
 
 
-def _check_size(path: Path, width: int, height: int) -> None:
+def _check_size(path: Path, width: int, height: int, band_bytes: int = 0) -> None:
+    """Refuse a large image before it is decoded, because a system that runs out of memory ends us without a word."""
     if not 0 < width * height <= MAX_PIXELS:
         raise BadImage(path, f"is {width} x {height} px, and the limit is {MAX_PIXELS:,} pixels")
+    if band_bytes > MAX_TIFF_BYTES:
+        raise BadImage(path, f"decodes to {band_bytes:,} bytes, and the limit is {MAX_TIFF_BYTES:,}")
+    needed = max(width * height * _BYTES_PER_PIXEL, 2 * band_bytes)
+    if needed > 2**28 and needed > (free := usable_memory_bytes()):
+        sizes = f"needs about {needed / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB is free"
+        raise ImageTooLarge(path, f"is {width} x {height} px and {sizes}; {_IF_TOO_LARGE}")
 
 
 def _is_tiff(path: Path) -> bool:
@@ -248,7 +211,7 @@ def _is_tiff(path: Path) -> bool:
 
 def _inspect_tiff(path: Path, bands: Bands | None) -> ImageInfo:
     with TiffFile(path, is_ome=False) as file:
-        tiff = _Tiff(file)
+        tiff = Tiff(file)
         with pixel_budget.holding(max(tiff.width * tiff.height, tiff.nbytes // 4)):
             values = _tiff_values(path, tiff)
             return ImageInfo(
@@ -262,10 +225,8 @@ def _inspect_tiff(path: Path, bands: Bands | None) -> ImageInfo:
             )
 
 
-def _tiff_values(path: Path, tiff: _Tiff) -> NDArray:
-    _check_size(path, tiff.width, tiff.height)
-    if tiff.nbytes > MAX_TIFF_BYTES:
-        raise BadImage(path, f"decodes to {tiff.nbytes:,} bytes, and the limit is {MAX_TIFF_BYTES:,}")
+def _tiff_values(path: Path, tiff: Tiff) -> NDArray:
+    _check_size(path, tiff.width, tiff.height, tiff.nbytes)
     values = tiff.values() if tiff.holds_bands else _decode(path)[..., ::-1]
     if values.dtype.kind not in "uif":
         raise BadImage(path, f"holds {values.dtype} values; save their amplitude instead")
@@ -286,7 +247,9 @@ def _decode(path: Path) -> NDArray:
     try:
         # cv2.imread cannot open names beyond ASCII on Windows.
         values = cv2.imdecode(np.frombuffer(path.read_bytes(), np.uint8), cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH)
-    except cv2.error:
+    except cv2.error as error:
+        if error.code == cv2.Error.StsNoMem:
+            raise MemoryError from error
         values = None
     if values is None:
         raise BadImage(path, "is truncated, damaged or of a kind that OpenCV cannot decode")
@@ -301,41 +264,7 @@ def _orientation(image: Image.Image) -> int:
     return int(tag) if tag in range(1, 9) else 1
 
 
-def _brightness(path: Path, values: NDArray) -> dict[int, int] | None:
-    """Count values by the power of two that holds them. The usual marks for no data are left out, tagged or not."""
-    if values.dtype == np.uint8:
-        return None
-    step = int(np.ceil(np.sqrt(values.shape[0] * values.shape[1] / _PIXELS_SAMPLED)))
-    sample = values[::step, ::step].astype(np.float64)
-    is_whole = values.dtype.kind != "f"
-    valid = sample[(sample > 0) & (sample < (np.iinfo(values.dtype).max if is_whole else 1e30))]
-    if np.count_nonzero((sample < 0) & (sample > -999)) > valid.size and not is_whole:
+def _brightness(path: Path, values: NDArray) -> Brightness | None:
+    if is_mostly_negative(values):
         raise BadImage(path, "holds mostly negative values, such as decibels; scale them to 8 or 16 bits")
-    fractions, powers = np.frexp(np.maximum(valid, 256) if is_whole else valid)
-    found, counts = np.unique(powers - (fractions == 0.5), return_counts=True)
-    return dict(zip(found.tolist(), (counts * step**2).tolist(), strict=True))
-
-
-def _white(counts: Mapping[int, int]) -> float:
-    """Return the white level for a histogram made by `_brightness`."""
-    may_clip = _CLIPPED_SHARE * sum(counts.values())
-    for power in sorted(counts, reverse=True):
-        if (may_clip := may_clip - counts[power]) < 0:
-            return 2.0**power
-    return 2.0**16
-
-
-def _own_white(path: Path, values: NDArray) -> float:
-    """Scale an image by itself, as format 1 did: from 8, 12 or 16 bits, whichever first holds its brightest value."""
-    if values.dtype != np.uint16:
-        return _white(_brightness(path, values) or {})
-    brightest = int(values.max())
-    return next(2.0**bits for bits in (8, 12, 16) if brightest < 2**bits)
-
-
-def _to_8_bits(values: NDArray, white: float) -> NDArray[np.uint8]:
-    scaled = np.empty(values.shape, np.uint8)
-    for top in range(0, len(values), 256):  # In strips, because a whole scene in floats is gigabytes.
-        strip = np.nan_to_num(values[top : top + 256].astype(np.float64), posinf=0)
-        scaled[top : top + 256] = strip.clip(0, white * 255 / 256) * (256 / white)
-    return scaled
+    return brightness_of(values)

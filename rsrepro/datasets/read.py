@@ -14,10 +14,11 @@ from rsrepro.datasets.files import IMAGE_SUFFIXES, NOT_UTF8, ReadLog, Tree, name
 from rsrepro.datasets.formats.choose import find_and_read_labels, read_label_file
 from rsrepro.datasets.formats.pairing import NO_IMAGE, LabelSet, ReadContext
 from rsrepro.datasets.formats.yolo import YAML_SUFFIXES
-from rsrepro.datasets.images import ImageInfo, inspect_images, white_level
+from rsrepro.datasets.images import ImageInfo, inspect_images, read_image
 from rsrepro.datasets.known import KNOWN, KnownDataset
 from rsrepro.datasets.parts import merge_parts, part_named_in, read_image_sets
 from rsrepro.datasets.record import FIRST_BANDS, MAX_CLASSES, Bands, Dataset, Pixels, Sample
+from rsrepro.datasets.scale import white_level
 from rsrepro.errors import UserError
 from rsrepro.utils import OnProgress, silent
 
@@ -25,6 +26,8 @@ REPEATED = "repeats of an image under the same name in another folder, read once
 RESPELT = "class names in another spelling, merged"
 DARK = "images that are nearly black on the dataset's one scale"
 
+_IMAGES_VIEWED = 9
+_LEAST_BRIGHTNESS, _LEAST_CONTRAST = 8, 4  # Of 255 levels.
 _DARK_RATIO = 32  # An image is dark if the dataset's white level is this many times its own.
 
 
@@ -52,7 +55,7 @@ def read_dataset(
     if bands is not None and (len(bands) != 3 or min(bands) < 1):
         raise UserError("--bands takes three band numbers, counted from 1, for red, green and blue, as in 3,2,1.")
     rgb = None if bands is None else (bands[0], bands[1], bands[2])
-    known, tree = KNOWN.get(name), _tree_around(source)
+    known, tree = KNOWN.get(name), tree_around(source)
     log = ReadLog(tree.top)
     context = ReadContext(tree, log, known, oriented, on_progress)
     label_format, labels = find_and_read_labels(context) if source.is_dir() else read_label_file(source, context)
@@ -83,6 +86,7 @@ def read_dataset(
     log.raise_problems()
     _require_objects(samples, tree.top)
     pixels = _choose_pixels(infos, rgb, log)
+    _require_visible_objects([each for each in samples if infos[root / each.path].brightness is not None], root, pixels)
     return Dataset(
         name=name,
         root=root,
@@ -99,7 +103,7 @@ def read_dataset(
     )
 
 
-def _tree_around(source: Path) -> Tree:
+def tree_around(source: Path) -> Tree:
     """List the folder that holds a source's labels and images."""
     tree = Tree(source if source.is_dir() else source.parent)
     if source.suffix.lower() not in YAML_SUFFIXES and not source.is_dir() and not tree.by_folder(IMAGE_SUFFIXES):
@@ -161,11 +165,11 @@ def _choose_pixels(infos: Mapping[Path, ImageInfo], bands: Bands | None, log: Re
     chosen = None if bands == FIRST_BANDS else bands
     if chosen and not any(image.tiff_bands for image in infos.values()):
         raise UserError(f"--bands chooses among a TIFF's bands, and {log.source} has no labelled TIFF.")
-    white = white_level(infos.values())
+    white = white_level(image.brightness for image in infos.values())
     for path, image in infos.items():
         if white and image.brightness is not None:
             log.note(f"images of more than 8 bits, all scaled so that {white:g} is white", path)
-            if (white_level([image]) or white) * _DARK_RATIO <= white:
+            if (white_level([image.brightness]) or white) * _DARK_RATIO <= white:
                 log.note(DARK, path)
         if bands is None and image.tiff_bands not in (0, 1, 3):
             taken = "the first three as red, green and blue" if image.tiff_bands > 3 else "the first as grey"
@@ -218,6 +222,28 @@ def _require_objects(samples: tuple[Sample, ...], source: Path) -> None:
     if not any(sample.boxes_xyxy.max(initial=0) > 1 for sample in samples):
         raise UserError(
             f"Every box under {source} lies in its image's first pixel. This format takes pixels, not fractions."
+        )
+
+
+def _require_visible_objects(deep: Sequence[Sample], root: Path, pixels: Pixels) -> None:
+    """Look at a few images of more than 8 bits as training will, and refuse a scale on which their objects vanish."""
+
+    def shows_objects(sample: Sample) -> bool:
+        image = read_image(root / sample.path, pixels)
+        margins = np.tile(sample.boxes_xyxy[:, 2:] - sample.boxes_xyxy[:, :2], 2) * [-0.1, -0.1, 0.1, 0.1]
+        boxes = (sample.boxes_xyxy + margins + [-1, -1, 2, 2]).clip(0).astype(int)
+        crops = [image[top:bottom, left:right] for left, top, right, bottom in boxes]
+        seen = sum(crop.max() >= _LEAST_BRIGHTNESS and np.ptp(crop) >= _LEAST_CONTRAST for crop in crops)
+        return bool(2 * seen >= len(crops))
+
+    labelled = [sample for sample in deep if len(sample.class_ids)]
+    viewed = labelled[:: len(labelled) // _IMAGES_VIEWED + 1]
+    if 2 * len(blank := [sample for sample in viewed if not shows_objects(sample)]) > len(viewed):
+        raise UserError(
+            f"Most objects under {root} come out black or blank, as in {blank[0].path}, on the one scale from 0 to "
+            f"{pixels.white:g} that holds the images' values. Usual causes are a value for no data that is not tagged "
+            "(gdal_edit -a_nodata tags it), files in different units, and a narrow range far from 0. "
+            "Correct that, or convert the images to 8 bits yourself."
         )
 
 

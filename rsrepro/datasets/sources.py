@@ -1,44 +1,21 @@
 """Find a dataset's folder from what the user typed, unpacking or downloading it if need be."""
 
-import lzma
 import os
-import shlex
-import shutil
-import tarfile
-import tempfile
-import zipfile
-import zlib
-from collections.abc import Iterator, Sequence
+import re
 from dataclasses import dataclass
-from pathlib import Path, PureWindowsPath
-from typing import IO
+from pathlib import Path
 
-from rsrepro.datasets.files import IMAGE_SUFFIXES, is_system_file, name_key, require_encodable, walk
+from rsrepro.datasets.archives import ARCHIVE_SUFFIXES, unpack, unpack_in_place
+from rsrepro.datasets.files import IMAGE_SUFFIXES, is_system_file, name_key, walk
 from rsrepro.datasets.formats.choose import is_label_file
-from rsrepro.datasets.formats.yolo import YAML_SUFFIXES
+from rsrepro.datasets.formats.recognise import find_coco_files, find_label_folders
+from rsrepro.datasets.formats.yolo import find_yaml_files
 from rsrepro.datasets.known import KNOWN
+from rsrepro.datasets.read import tree_around
 from rsrepro.errors import UserError
-from rsrepro.files import file_sha256
-from rsrepro.records import digest
 from rsrepro.utils import OnProgress
 
-ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
-MAX_ARCHIVE_FILES = 2_000_000
-MAX_ARCHIVE_BYTES = 500 * 2**30
-MAX_ARCHIVE_RATIO = 200  # Unpacked size to packed size, once the unpacked size passes the next limit.
-ALWAYS_UNPACKED_BYTES = 2**30
-
-# zipfile raises RuntimeError for a password and for a method that it lacks.
-_ARCHIVE_ERRORS = (
-    OSError,
-    EOFError,
-    ValueError,
-    RuntimeError,
-    zipfile.BadZipFile,
-    tarfile.TarError,
-    zlib.error,
-    lzma.LZMAError,
-)
+_STRAY_IMAGES = 3  # A download may come with a few previews beside its archives.
 
 
 def locate(dataset: str, source: Path | None, unpack_under: Path, on_progress: OnProgress) -> Path:
@@ -58,43 +35,21 @@ def locate(dataset: str, source: Path | None, unpack_under: Path, on_progress: O
         raise UserError(f"The source {source} does not exist.{_where_to_get(dataset)}")
     if source.is_dir():
         source = _step_into(dataset, source)
-    if not source.is_dir():
-        if is_label_file(source):
-            return source
+    if not source.is_dir() and not is_label_file(source):
         return _step_into(dataset, unpack([source], unpack_under, on_progress))
-    if not _holds(source, (*IMAGE_SUFFIXES, *YAML_SUFFIXES)):  # A download that is still in its several archives.
-        archives = [folder / name for folder, names in walk(source) for name in names if _is_archive(name)]
-        if archives:
-            return unpack(archives, unpack_under, on_progress)
-    return source
-
-
-def unpack(archives: Sequence[Path], under: Path, on_progress: OnProgress) -> Path:
-    """Unpack into a folder named for the archives' content, which appears only when it is complete."""
-    archive = archives[0]
-    try:
-        target = under / f"unpacked-{digest([file_sha256(path) for path in archives])}"
-        if target.is_dir():
-            return target
-        under.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=under, prefix=".unpacking-") as scratch:
-            content = Path(scratch) / "content"
-            content.mkdir()
-            for archive in archives:
-                # Several may hold the same names, as DOTA's train and val do.
-                inside = archive.relative_to(os.path.commonpath(archives))
-                _unpack_one(archive, content / inside, on_progress)
-            if not target.is_dir():  # Another command may have been quicker.
-                content.rename(target)
-    except UnicodeDecodeError as error:
-        raise UserError(
-            f"{archive} holds names that are not UTF-8, such as {bytes(error.object).decode(errors='backslashreplace')}"
-            ". Unpack it on the system that made it, or name its encoding yourself, and give the folder. "
-            f"For GBK: python -m zipfile --metadata-encoding gbk -e {shlex.quote(str(archive))} FOLDER"
-        ) from error
-    except _ARCHIVE_ERRORS as error:
-        raise UserError(f"Cannot unpack {archive}: {error}") from error
-    return target
+    tree = tree_around(source.absolute())
+    if not (archives := tree.files(ARCHIVE_SUFFIXES)):
+        return source
+    has_images = len(tree.files(IMAGE_SUFFIXES)) > _STRAY_IMAGES
+    has_labels = bool(find_label_folders(tree) or find_coco_files(tree))
+    has_yaml = not source.is_dir() or bool(find_yaml_files(tree))
+    # A YAML may name data that lies elsewhere, so then only archives that are named as its parts are taken.
+    is_part = any(re.search("(?i)image|label", archive.name) for archive in archives)
+    if (has_images and has_labels) or (has_yaml and not has_labels and not is_part):
+        return source
+    if not (has_images or has_labels or has_yaml):  # A download that is still in its several archives.
+        return unpack(archives, unpack_under, on_progress)
+    return unpack_in_place(tree, unpack_under, on_progress) / source.absolute().relative_to(tree.top)
 
 
 def download(dataset: str, folder: Path, on_progress: OnProgress) -> Path:
@@ -173,60 +128,6 @@ def _where_to_get(dataset: str) -> str:
         return ""
     download = f", or run: rsrepro split {dataset} --download" if known.mirror else ""
     return f"\n{known.title} is available from {known.home}{download}"
-
-
-def _unpack_one(archive: Path, folder: Path, on_progress: OnProgress) -> None:
-    packed_bytes = archive.stat().st_size
-    allowed_bytes = max(packed_bytes * MAX_ARCHIVE_RATIO, ALWAYS_UNPACKED_BYTES)
-    allowed_bytes = min(allowed_bytes, MAX_ARCHIVE_BYTES)
-    task, unpacked_bytes = f"Unpacking {archive.name} (kB)", 0
-    with archive.open("rb") as file:
-        for count, (name, size, content) in enumerate(_members(archive, file), 1):
-            unpacked_bytes += size
-            if unpacked_bytes > allowed_bytes or count > MAX_ARCHIVE_FILES:
-                raise UserError(
-                    f"{archive} unpacks to more than its limit of {allowed_bytes:,} bytes or "
-                    f"{MAX_ARCHIVE_FILES:,} files. If it is sound, unpack it yourself and give the folder."
-                )
-            path = PureWindowsPath(name)  # Understands both kinds of slash, and drives.
-            if path.anchor or any(not part.strip(". ") or PureWindowsPath(part).drive for part in path.parts):
-                raise UserError(f"{archive} holds {name!r}, which points outside the archive.")
-            if content and path.parts and not any(map(is_system_file, path.parts)):
-                target = folder.joinpath(*path.parts)
-                require_encodable([path.as_posix()])
-                target.parent.mkdir(parents=True, exist_ok=True)
-                with target.open("wb") as output:
-                    shutil.copyfileobj(content, output)
-            if count % 20 == 0:
-                on_progress(task, file.tell() // 1000, packed_bytes // 1000)
-    on_progress(task, packed_bytes // 1000, packed_bytes // 1000)
-
-
-def _members(archive: Path, file: IO[bytes]) -> Iterator[tuple[str, int, IO[bytes] | None]]:
-    """Yield name, size and content. Links are never created: one to another member gives that member's content."""
-    if tarfile.is_tarfile(archive):
-        with tarfile.open(fileobj=file) as tar:
-            for member in tar:
-                try:
-                    content = tar.extractfile(member)
-                except KeyError:
-                    raise UserError(f"{archive} holds the link {member.name!r}, which points outside it.") from None
-                size = member.size
-                if content and not member.isfile():
-                    size = content.seek(0, 2)
-                    content.seek(0)
-                yield member.name, size, content
-    elif zipfile.is_zipfile(archive):
-        # macOS writes UTF-8 names without the flag that says so, and the default would garble them.
-        with zipfile.ZipFile(file, metadata_encoding="utf-8") as zipped:
-            for entry in zipped.infolist():
-                with zipped.open(entry) as content:  # It gives no more than the stated size.
-                    yield entry.filename, entry.file_size, None if entry.filename.endswith(("/", "\\")) else content
-    else:
-        raise UserError(
-            f"{archive} is not a folder, a complete zip or tar archive, a YOLO YAML or classes.txt, or a COCO JSON. "
-            "Unpack other kinds of archive first."
-        )
 
 
 @dataclass

@@ -70,6 +70,16 @@ def test_too_many_pixels_are_refused_from_the_header(tmp_path):
         inspect_image(file)
 
 
+def test_an_image_too_large_for_memory_gets_a_message(tmp_path, monkeypatch):
+    file = put(tmp_path / "a.png", encoded(Image.new("1", (6000, 6000)), "PNG"))
+    monkeypatch.setattr("rsrepro.datasets.images.usable_memory_bytes", lambda: 10**8)
+    with pytest.raises(BadImage, match=r"needs about 0\.3 GB of memory, and 0\.1 GB is free"):
+        inspect_image(file)
+    monkeypatch.setattr("cv2.imdecode", lambda *_: np.empty(2**60, np.uint8))
+    with pytest.raises(BadImage, match="does not fit in memory"):
+        read_image(file, Pixels())
+
+
 def rotated(folder, orientation, image_format="JPEG", size=(48, 32)):
     """A white object on black, labelled as it is stored."""
     scene = Scene("a", *size, (("ship", 8, 0, 24, 8),))

@@ -12,13 +12,16 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
 
-from rsrepro.datasets import sources
+from rsrepro.datasets import archives
+from rsrepro.datasets.archives import unpack
 from rsrepro.datasets.known import KNOWN, NWPU, Mirror
-from rsrepro.datasets.sources import unpack
+from rsrepro.datasets.read import read_dataset
+from rsrepro.datasets.sources import locate
 from rsrepro.errors import UserError
 from rsrepro.splits.make import make_split
 from rsrepro.utils import silent
 from rsrepro.workspace import Workspace
+from tests.datasets import layouts
 from tests.datasets.layouts import NWPU_CLASSES, make_scenes, put, refusal, write_coco, write_nwpu, write_voc
 
 
@@ -41,6 +44,33 @@ def test_without_a_source_the_data_folder_is_searched(tmp_path, workspace, nwpu,
         make_split(workspace, "nwpu")
     shutil.make_archive(tmp_path / "elsewhere/nwpu", "zip", nwpu)
     assert make_split(workspace, "nwpu").split.info.train_images == 7
+
+
+@pytest.mark.parametrize("with_folder", [True, False])
+@pytest.mark.parametrize(
+    ("layout", "zipped", "source"),
+    [
+        ("voc", ["JPEGImages"], ""),
+        ("voc", ["Annotations"], ""),
+        ("yolo", ["images"], ""),
+        ("yolo", ["images/train", "images/val"], "data.yaml"),
+        ("yolo", ["images", "labels"], "data.yaml"),
+        ("coco", ["train2017", "val2017"], ""),
+        ("coco", ["train2017", "val2017"], "annotations/instances_train2017.json"),
+    ],
+)
+def test_archives_are_read_with_the_files_beside_them(tmp_path, layout, zipped, source, with_folder):
+    root, scenes = tmp_path / "data", make_scenes(["ship"], 6)
+    write_voc(root, scenes) if layout == "voc" else getattr(layouts, f"write_{layout}")(root, scenes, ["ship"])
+    put(root / "preview.jpg", scenes[0].jpeg())
+    expected = read_dataset("mine", root / source)
+    for folder in (root / name for name in zipped):
+        shutil.make_archive(folder, "zip", *((folder.parent, folder.name) if with_folder else (folder,)))
+        shutil.rmtree(folder)
+    before = sorted(root.rglob("*"))
+    dataset = read_dataset("mine", locate("mine", root / source, tmp_path / "work", silent))
+    assert (layouts.as_read(dataset), dataset.parts) == (layouts.as_read(expected), expected.parts)
+    assert sorted(root.rglob("*")) == before
 
 
 def tar_with(path, name, **fields):
@@ -71,7 +101,7 @@ def test_archive_links_cannot_reach_outside(tmp_path):
 
 
 def test_an_archive_that_expands_too_far_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(sources, "ALWAYS_UNPACKED_BYTES", 10**6)
+    monkeypatch.setattr(archives, "ALWAYS_UNPACKED_BYTES", 10**6)
     with zipfile.ZipFile(tmp_path / "a.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("zeros.bmp", bytes(3 * 10**6))
     with pytest.raises(UserError, match="more than its limit"):

@@ -109,7 +109,10 @@ def test_one_scale_serves_dim_images_and_survives_a_glint(tmp_path):
     [
         ("u2", 30_000, True, 0),
         ("u2", 65_535, False, 255),
+        ("u2", 9999, False, 255),
+        ("f4", 1e20, False, 255),
         ("i2", -9999, False, 0),
+        ("f4", -99, False, 0),
         ("f4", np.nan, False, 0),
         ("f4", -9999, True, 0),
     ],
@@ -126,6 +129,28 @@ def test_images_in_other_units_are_not_passed_in_silence(tmp_path):
     write(tmp_path, DEEP, DEEP.astype(np.float32) / 4096, **GDAL)
     assert read_dataset("mine", tmp_path).notes[DARK] == ["1.tif"]
     assert "decibels" in refusal(write(tmp_path, BANDS.astype(np.float32) / -10, **GDAL))
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        pytest.param(BANDS.astype(np.int16) * -10, "decibels", id="hundredths-of-decibels"),
+        pytest.param(
+            np.pad(BANDS / 256, [(1, 0), (0, 0), (0, 0)], constant_values=9999) * (1 + BANDS[:1] / 999),
+            "black",
+            id="blurred-border",
+        ),
+        pytest.param(BANDS.astype(np.uint16) + 29_000, "blank", id="thermal"),
+    ],
+)
+def test_a_scale_that_hides_the_objects_is_refused(tmp_path, values, cause):
+    assert cause in refusal(write(tmp_path, values, **GDAL))
+
+
+def test_odd_tags_print_nothing(tmp_path, capfd, recwarn):
+    write(tmp_path, RGB, compression="jpeg", extratags=[(33550, "d", 3, (1, 1, 0)), (65000, "s", 0, "x")])
+    assert colours(tmp_path)[0].shape == RGB.shape
+    assert (*capfd.readouterr(), len(recwarn)) == ("", "", 0)
 
 
 def test_format_1_splits_scale_each_image_by_its_brightest_value(tmp_path):
