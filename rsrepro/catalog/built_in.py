@@ -11,7 +11,7 @@ from rsrepro.errors import UserError
 Slot = Literal["downsample", "block", "top_down", "bottom_up", "pre_head", "head", "box_loss", "class_loss", "assigner"]
 """The named parts of a baseline that a module can replace."""
 
-Edit = Literal[Slot, "replace", "insert_after", "p2", "width", "recipe"]
+Edit = Literal[Slot, "replace", "insert_after", "p2", "no-p5", "width", "recipe"]
 """Everything that a module can do to a baseline."""
 
 Site = Literal["backbone", "top_down", "bottom_up"]
@@ -141,6 +141,7 @@ FULL_MODELS = {
 
 READY_MADE = (
     Entry("p2", "P2 head", "stock", "", "p2"),
+    Entry("no-p5", "No P5 head", "stock", "", "no-p5"),
     _block("dysample", "DySample", "dysample:DySample", "replace", layers=("Upsample",)),
     _block("se", "SE", "attention:SE", "insert_after", layers=(END_OF_BACKBONE,)),
     _block("cbam", "CBAM", "attention:CBAM", "insert_after", layers=(END_OF_BACKBONE,)),

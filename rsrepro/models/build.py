@@ -23,11 +23,13 @@ from rsrepro.models._ultralytics import inherits, modules
 from rsrepro.models.detector import Detector
 from rsrepro.models.detr import DetrDetector
 from rsrepro.models.edits import Editor, LayerInfo
+from rsrepro.models.freeze import freeze
 from rsrepro.models.graph import IMAGES, Layer, LayerGraph, MapShape, Shape, YamlRow, gather, maps_in, read_layers
 from rsrepro.models.isolation import PatchGuard, forked_generators, load_user_code, wrap_user_errors
 from rsrepro.models.parser import Parser
-from rsrepro.models.size import match_widths, measure_size
+from rsrepro.models.size import measure_size
 from rsrepro.models.tracing import check_module, trace
+from rsrepro.models.widths import match_widths
 from rsrepro.models.yolo import STOCK_HEADS, yolo_detector
 from rsrepro.records import digest
 from rsrepro.studies.recipe import Recipe
@@ -64,9 +66,13 @@ def build_detector(spec: ModelSpec, num_classes: int, recipe: Recipe) -> Detecto
             raise UserError(f"{spec.network.label} cannot detect rotated boxes. Make a split without --oriented.")
         detector = pkgutil.resolve_name(spec.network.source)(num_classes, recipe, **spec.network.options)
         detector.max_det = recipe.max_det
-        return detector
-    widths = spec.observed.widths if spec.observed else control_widths(spec, num_classes, recipe)
-    return _build_from_yaml(spec, num_classes, recipe, widths)
+    else:
+        # A control of format 1 or 2 stored no widths, and must get those that it had.
+        widths = spec.observed.widths if spec.observed else control_widths(spec, num_classes, recipe, own_merges=False)
+        detector = _build_from_yaml(spec, num_classes, recipe, widths)
+    if recipe.freeze:
+        freeze(detector, recipe.freeze, spec.name)
+    return detector
 
 
 def _build_from_yaml(spec: ModelSpec, num_classes: int, recipe: Recipe, widths: Mapping[str, int]) -> Detector:
@@ -76,7 +82,9 @@ def _build_from_yaml(spec: ModelSpec, num_classes: int, recipe: Recipe, widths: 
         layers = read_layers(builder.parser.config, widths)
         if edits := [module for module in spec.modules if module.edit not in ("recipe", "width")]:
             layers = Editor(layers, _baseline_info(spec, num_classes, recipe), builder, spec.network.name).apply(edits)
-        return builder.build_detector(layers)
+        detector = builder.build_detector(layers)
+    detector.imgsz = recipe.imgsz
+    return detector
 
 
 def _baseline_info(spec: ModelSpec, num_classes: int, recipe: Recipe) -> dict[str, LayerInfo]:
@@ -97,7 +105,7 @@ def _baseline_info(spec: ModelSpec, num_classes: int, recipe: Recipe) -> dict[st
     return _baseline_info_cache[identity]
 
 
-def control_widths(spec: ModelSpec, num_classes: int, recipe: Recipe) -> dict[str, int]:
+def control_widths(spec: ModelSpec, num_classes: int, recipe: Recipe, *, own_merges: bool = True) -> dict[str, int]:
     """Find the layers' widths that give a control the FLOPs of its full model. Any other model gets none."""
     if not (control := spec.control):
         return {}
@@ -110,10 +118,13 @@ def control_widths(spec: ModelSpec, num_classes: int, recipe: Recipe) -> dict[st
         def by_layer(stage_widths: Mapping[int, int]) -> dict[str, int]:
             return {key: stage_widths[stage] for key, stage in stages.items()}
 
+        def gflops(detector: Detector) -> float:
+            return measure_size(detector, own_merges=own_merges).gflops
+
         matched = match_widths(
             {stage: info[key].output.channels for key, stage in stages.items()},
-            lambda widths: measure_size(_build_from_yaml(spec, num_classes, recipe, by_layer(widths))).gflops,
-            target=measure_size(full).gflops,
+            lambda widths: gflops(_build_from_yaml(spec, num_classes, recipe, by_layer(widths))),
+            target=gflops(full),
         )
     return by_layer(matched)
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -36,11 +36,23 @@ class Targets(NamedTuple):
         )
 
 
+class NumberedLayer(NamedTuple):
+    """A layer of a model YAML, or one that a module has added."""
+
+    number: str  # The YAML's own. The layers that were added after layer 9 are 9a, 9b and so on.
+    inputs: tuple[str, ...]  # The numbers of the layers that it reads, or "image".
+    module: nn.Module
+    is_replaced: bool = False  # A module has taken the place of the YAML's layer.
+
+
 class Detector(nn.Module, ABC):
     """A network with its loss and decoder. In built-in ones, training changes only parameters and buffers, in place."""
 
     max_det: int = MAX_DETECTIONS  # For each image.
     oriented: bool = False
+    imgsz: int = 640  # The run's. A user's layer need not work at any other.
+    unmerged: tuple[str, ...] = ()  # Once fused: the classes whose own merging failed or changed their output.
+    frozen_norms: tuple[nn.Module, ...] = ()  # They keep their statistics in training.
 
     @abstractmethod
     def forward(self, images: Tensor) -> list[Tensor]:
@@ -57,6 +69,20 @@ class Detector(nn.Module, ABC):
     @abstractmethod
     def detect(self, outputs: Sequence[Tensor], size_hw: SizeHW) -> list[Tensor]:
         """Return each image's rows of box (as in `Targets`), confidence and class, most confident first."""
+
+    def run_network(self, images: Tensor) -> object:
+        """Run every layer that detecting needs, without the last NMS. This is what is counted and timed."""
+        return self(images)
+
+    def numbered_layers(self) -> list[NumberedLayer]:
+        """List the layers, with the head last. A network that is not made from a model YAML has none."""
+        return []
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for norm in self.frozen_norms:
+            norm.eval()
+        return self
 
     def fit_to_boxes(self, sizes_wh: Tensor) -> None:
         """See the training boxes, in input pixels, before the first step. Anchor-based heads refit here."""

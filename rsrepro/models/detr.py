@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from torchvision.ops import box_convert
 
 from rsrepro.models._ultralytics import detr_loss, modules, torch_utils
-from rsrepro.models.detector import Detector, LossTerms, SizeHW, Targets
+from rsrepro.models.detector import Detector, LossTerms, NumberedLayer, SizeHW, Targets
+from rsrepro.models.graph import LayerGraph
 from rsrepro.models.nms import MIN_CONFIDENCE
 from rsrepro.models.yolo_loss import BoxLoss, Criterion
 from rsrepro.studies.recipe import Recipe
@@ -31,6 +32,12 @@ class DetrDetector(Detector):
 
     def forward(self, images: Tensor) -> list[Tensor]:
         return self.body(images)
+
+    def run_network(self, images: Tensor) -> object:
+        return self.head(list(self(images)))
+
+    def numbered_layers(self) -> list[NumberedLayer]:
+        return self.body.numbered(self.head) if isinstance(self.body, LayerGraph) else []
 
     def loss_terms(self, outputs: Sequence[Tensor], targets: Targets, size_hw: SizeHW) -> LossTerms:
         """Return the box, class and L1 terms, each summed over all layers. As in Ultralytics, they are not scaled."""

@@ -99,6 +99,7 @@ class Editor:
         # Edits that add or remove levels come first, so that the others find the final layers.
         edits = {
             "p2": self._add_p2,
+            "no-p5": self._remove_p5,
             "top_down": self._replace_top_down,
             "bottom_up": self._replace_bottom_up,
             "downsample": self._replace_downsampling,
@@ -143,6 +144,20 @@ class Editor:
         self._splice(self._position(p3) + 1, layers, reroute={p3: "p2_5"})
         head = self.layers[-1]
         self.layers[-1] = replace(head, sources=(["p2_2", *keys_of(head.sources)],))
+
+    def _remove_p5(self, entry: Entry) -> None:
+        """Remove the head's level of stride 32, and the neck's layers that only it reads. The backbone stays whole."""
+        if max(self._head_inputs) != 32 or len(self._head_inputs) < 2:
+            name = self._baseline_name
+            raise UserError(f"{entry.name} needs a baseline whose coarsest level is P5, and {name} is not one.")
+        head, p5 = self.layers[-1], self._head_inputs.pop(32)
+        kept = [replace(head, sources=([key for key in keys_of(head.sources) if key != p5],))]
+        for layer in reversed(self.layers[:-1]):
+            if any(layer.key in keys_of(reader.sources) for reader in kept):
+                kept.insert(0, layer)
+            else:
+                del self._originals[layer.key], self._sites[layer.key]
+        self.layers, self._baseline_name = kept, f"{self._baseline_name}+{entry.name}"
 
     def _replace_top_down(self, entry: Entry) -> None:
         backbone = self._levels(entry, self._backbone_maps, (2, 4, *NECK_STRIDES), "backbone with maps from P1 to P5")

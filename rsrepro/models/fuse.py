@@ -8,35 +8,46 @@ import torch
 from torch import nn
 
 from rsrepro.models._ultralytics import inherits, modules, torch_utils
-from rsrepro.models.detector import Detector
+from rsrepro.models.detector import Detector, is_known
+from rsrepro.models.merging import merge_own_blocks
 
 AnyDetector = TypeVar("AnyDetector", bound=Detector)
 
 
 @torch.no_grad()
-def fused(detector: AnyDetector) -> AnyDetector:
+def fused(detector: AnyDetector, *, own_merges: bool = True) -> AnyDetector:
     """Return a copy in evaluation mode, with batch norms folded into their convolutions and branches merged.
 
     It gives the same detections, but may have no loss: a head's training-only branch is removed. A block whose norm
     follows something other than one convolution may fold it itself, in a method `fold_norm`.
+
+    Args:
+        detector: The detector, which is left as it is.
+        own_merges: False does not ask a user's blocks to merge themselves, which is how formats 1 and 2 counted.
     """
     detector = copy.deepcopy(detector).eval()
-    _fuse(detector)
+    if own_merges:
+        detector = merge_own_blocks(detector)
+    _fuse(detector, by_name=not own_merges)
     return detector.eval()
 
 
-def _fuse(module: Any) -> None:
+def _fuse(module: Any, by_name: bool) -> None:
     kind = type(module)
-    if inherits(kind, "RepConv") and hasattr(kind, "fuse_convs") and hasattr(kind, "forward_fuse"):
+    merges = (by_name or is_known(module)) and hasattr(kind, "forward_fuse")
+    if merges and inherits(kind, "RepConv") and hasattr(kind, "fuse_convs"):
         module.fuse_convs()
         module.forward = module.forward_fuse
-    elif inherits(kind, "RepVGGDW") and hasattr(kind, "fuse") and hasattr(kind, "forward_fuse"):
+    elif merges and inherits(kind, "RepVGGDW") and hasattr(kind, "fuse"):
         module.fuse()
         module.forward = module.forward_fuse
+    elif kind is modules.Conv2 and hasattr(module, "cv2") and not by_name:
+        module.fuse_convs()
+        module.foldable = True
     elif inherits(kind, "Detect") and hasattr(kind, "fuse") and module.cv2 is not None:
         module.fuse()
     for child in module.children():
-        _fuse(child)
+        _fuse(child, by_name)
 
     if is_conv_then_norm(module):
         module.conv, module.bn = torch_utils.fuse_conv_and_bn(module.conv, module.bn), nn.Identity()

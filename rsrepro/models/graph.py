@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from string import ascii_lowercase
 from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rsrepro.catalog.built_in import Entry
+from rsrepro.models.detector import NumberedLayer
 from rsrepro.utils import GREY
 
 IMAGES = "images"  # The key of the network's input.
@@ -66,7 +68,7 @@ class LayerGraph(nn.Module):
     def __init__(self, layers: Sequence[Layer], made: Mapping[str, nn.Module], max_stride: int) -> None:
         super().__init__()
         self.layers = nn.ModuleDict({layer.key: made[layer.key] for layer in layers[:-1]})
-        self.sources = [layer.sources for layer in layers]
+        self.keys, self.sources = [layer.key for layer in layers], [layer.sources for layer in layers]
         self.max_stride = max_stride
 
     def forward(self, images: Tensor) -> list[Tensor]:
@@ -77,6 +79,18 @@ class LayerGraph(nn.Module):
         for (key, layer), sources in zip(self.layers.items(), self.sources, strict=False):
             maps[key] = layer(*gather(sources, maps))
         return gather(self.sources[-1], maps)[0]
+
+    def numbered(self, head: nn.Module) -> list[NumberedLayer]:
+        """List the layers, and then the head that reads their maps."""
+        numbers, layers = {IMAGES: "image"}, []
+        last, added = "", 0
+        for key, module, sources in zip(self.keys, [*self.layers.values(), head], self.sources, strict=True):
+            number = key.removesuffix("_new")
+            last, added = (number, 0) if number.isdigit() else (last, added + 1)
+            numbers[key] = last + "z" * (added // 27) + ("", *ascii_lowercase)[added % 27]
+            inputs = tuple(numbers[source] for source in keys_of(sources))
+            layers.append(NumberedLayer(numbers[key], inputs, module, is_replaced=number != key))
+        return layers
 
 
 def gather(sources: Sources, values: Mapping[str, Any]) -> list[Any]:

@@ -1,47 +1,66 @@
-"""Count a detector's parameters and FLOPs, and find the widths at which a baseline has a given number of FLOPs."""
+"""Count a detector's parameters and FLOPs, in all and layer by layer."""
 
 import copy
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import flop_registry
 from torchvision.models.detection.rpn import RegionProposalNetwork
 
-from rsrepro.errors import UserError
-from rsrepro.models.detector import DenseDetector, Detector
+from rsrepro.models.detector import Detector, NumberedLayer
 from rsrepro.models.fuse import fused
 from rsrepro.models.listing import Size
+from rsrepro.runs.cost import LayerCost
 
-_TOLERANCE = 0.03  # A control's FLOPs may be this far from the target.
-_CLOSE_ENOUGH = 0.01  # The search for its widths stops here.
-_STEP = 8  # Ultralytics rounds every width to a multiple of this.
-_MOST_STEPS = 16  # To the next width that can be built. Attention blocks take only some, such as multiples of 64.
+# The products for which torch has no formula, from their arguments and their result.
+_OTHER_MACS: dict[str, Callable[[tuple, Tensor], int]] = {
+    "deform_conv2d": lambda arguments, result: result.numel() * arguments[1][0].numel(),
+    "dot": lambda arguments, _: arguments[0].numel(),
+    "mv": lambda arguments, _: arguments[0].numel(),
+    "addmv": lambda arguments, _: arguments[1].numel(),
+    "addbmm": lambda arguments, result: arguments[1].numel() * result.shape[1],
+}
 
 
-def measure_size(detector: Detector, imgsz: int = 640) -> Size:
+def measure_size(detector: Detector, imgsz: int = 640, *, own_merges: bool = True) -> Size:
     """Count the parameters, and the GFLOPs of the fused detector on one (3, imgsz, imgsz) image."""
+    deployed = fused(detector, own_merges=own_merges)
+    return Size(count_params(deployed), count_params(detector), _count(deployed, imgsz).total / 1e9)
+
+
+def measure_layers(detector: Detector, imgsz: int = 640) -> list[LayerCost]:
+    """Share out what `measure_size` counts among the numbered layers, and give the shapes of their outputs."""
+    if not (layers := detector.numbered_layers()):
+        return []
     deployed = fused(detector)
-    params = count_params(deployed)
-    for module in deployed.modules():
-        if isinstance(module, RegionProposalNetwork):  # Keep the full number of regions, whatever the weights propose.
-            module.nms_thresh, module.min_size = 1.0, 0.0
+    counter = _count(deployed, imgsz)
+    # A head is not always run by its `forward`, so it gets what is left.
+    counter.by_layer[layers[-1].number] = counter.total - sum(counter.by_layer.values())
+    return [
+        LayerCost(
+            number=layer.number,
+            name=_class_name(layer.module),
+            inputs=layer.inputs,
+            shapes=counter.shapes.get(layer.number, ()),
+            params=count_params(counted.module),
+            gflops=counter.by_layer[layer.number] / 1e9,
+        )
+        for layer, counted in zip(layers, deployed.numbered_layers(), strict=True)
+    ]
 
-    def flops(network: Detector, device: str) -> int:
-        def run() -> None:
-            outputs = network(torch.zeros(1, 3, imgsz, imgsz, device=device))
-            if not isinstance(network, DenseDetector):  # A two-stage detector's second stage runs here.
-                network.detect(outputs, (imgsz, imgsz))
 
-        return count_flops(network.to(device).float(), run)
-
-    try:
-        counted = flops(copy.deepcopy(deployed), "meta")  # Nothing is computed there.
-    except Exception:  # It reads a tensor's values, or holds one that did not move with it.
-        counted = flops(deployed, "cpu")
-    return Size(params, count_params(detector), counted / 1e9)
+def size_in_mb(detector: Detector) -> float:
+    """Return the size of the trained weights in half precision, which is how Ultralytics saves them."""
+    tensors = detector.state_dict().values()
+    return sum(2 * each.numel() if each.is_floating_point() else each.nbytes for each in tensors) / 1e6
 
 
 def count_params(module: nn.Module) -> int:
@@ -49,91 +68,87 @@ def count_params(module: nn.Module) -> int:
 
 
 def count_flops(module: nn.Module, run: Callable[[], object]) -> int:
-    """Count twice the multiply-adds of every convolution and matrix product that `run` computes in `module`.
+    """Count twice the multiply-adds of every convolution and matrix product that `run` computes in `module`."""
+    return _FlopCounter().count(module, run).total
+
+
+def _count(deployed: Detector, imgsz: int) -> "_FlopCounter":
+    for module in deployed.modules():
+        if isinstance(module, RegionProposalNetwork):  # Keep the full number of regions, whatever the weights propose.
+            module.nms_thresh, module.min_size = 1.0, 0.0
+
+    def on(device: str) -> _FlopCounter:
+        network, images = copy.deepcopy(deployed).to(device).float(), torch.zeros(1, 3, imgsz, imgsz, device=device)
+        return _FlopCounter().count(network, lambda: network.run_network(images), network.numbered_layers()[:-1])
+
+    try:
+        return on("meta")  # Nothing is computed there.
+    except Exception:  # It reads a tensor's values, or holds one that did not move with it.
+        return on("cpu")
+
+
+class _FlopCounter(TorchDispatchMode):
+    """torch's formulas for FLOPs, without its counter, which fails where a layer returns a view of a parameter.
 
     A block that runs a rearranged form of its equations states their cost in a method `plain_macs(*inputs)`, so that
     the figure describes the architecture whichever form is faster.
     """
-    counter = FlopCounterMode(display=False, custom_mapping={torch.ops.torchvision.deform_conv2d: _deformable_flops})
-    corrections = []
 
-    def enter(block: nn.Module, arguments: tuple[Tensor, ...]) -> None:
-        corrections.append(counter.get_total_flops() + 2 * block.plain_macs(*arguments))  # type: ignore[operator]
+    def __init__(self) -> None:
+        super().__init__()
+        self.total = 0
+        self.by_layer: Counter[str] = Counter()
+        self.shapes: dict[str, tuple[tuple[int, ...], ...]] = {}
 
-    def leave(*_: object) -> None:
-        corrections.append(-counter.get_total_flops())
+    def count(self, module: nn.Module, run: Callable[[], object], layers: Sequence[NumberedLayer] = ()) -> Self:
+        with ExitStack() as hooks:
+            for block in module.modules():
+                if hasattr(block, "plain_macs"):
+                    self._watch(hooks, block, partial(self._count_plainly, block))
+            for layer in layers:
+                self._watch(hooks, layer.module, partial(self._note_layer, layer.number))
+            hooks.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+            torch.backends.mha.set_fastpath_enabled(False)  # Nothing can be seen inside fused attention kernels.
+            with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), _without_onednn(), self:
+                run()
+        if not self.total:
+            raise RuntimeError(f"No operations were counted in {type(module).__name__}.")
+        return self
 
-    rearranged = [block for block in module.modules() if hasattr(block, "plain_macs")]
-    hooks = [block.register_forward_pre_hook(enter) for block in rearranged]
-    hooks += [block.register_forward_hook(leave) for block in rearranged]
-    fast_attention = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)  # The counter cannot see into fused attention kernels.
-    try:
-        with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), counter:
-            run()
-    finally:
-        torch.backends.mha.set_fastpath_enabled(fast_attention)
-        for hook in hooks:
-            hook.remove()
-    if not counter.get_total_flops():
-        raise RuntimeError(f"No operations were counted in {type(module).__name__}.")
-    return counter.get_total_flops() + sum(corrections)
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        operation, kwargs = func.overloadpacket, kwargs or {}
+        if operation not in flop_registry:
+            with self:  # Under inference mode, an operation such as `linear` arrives whole.
+                if (parts := func.decompose(*args, **kwargs)) is not NotImplemented:
+                    return parts
+        result = func(*args, **kwargs)
+        if operation in flop_registry:
+            self.total += flop_registry[operation](*args, **kwargs, out_val=result)
+        elif macs := _OTHER_MACS.get(operation.__name__):
+            self.total += 2 * macs(args, result)
+        return result
+
+    def _watch(self, hooks: ExitStack, block: nn.Module, after: Callable[[int, tuple, Any], None]) -> None:
+        """After each call of a block, pass on the FLOPs that it took, its inputs and its output."""
+        starts: list[int] = []
+        hooks.enter_context(block.register_forward_pre_hook(lambda *_: starts.append(self.total)))
+        hooks.enter_context(block.register_forward_hook(lambda _, *call: after(self.total - starts.pop(), *call)))
+
+    def _count_plainly(self, block: Any, flops: int, inputs: tuple, _: object) -> None:
+        self.total += 2 * block.plain_macs(*inputs) - flops
+
+    def _note_layer(self, number: str, flops: int, _: tuple, output: object) -> None:
+        self.by_layer[number] += flops
+        self.shapes[number] = tuple(tuple(each.shape[1:]) for each in tree_leaves(output) if isinstance(each, Tensor))
 
 
-def _deformable_flops(_: Sequence[int], weight: Sequence[int], *__: object, out_shape: Sequence[int]) -> int:
-    return 2 * torch.Size(out_shape).numel() * torch.Size(weight[1:]).numel()
+def _without_onednn() -> AbstractContextManager[None]:
+    """Have a recurrent layer run as matrix products, and not as one kernel."""
+    return torch.backends.mkldnn.flags(enabled=False, deterministic=None, allow_tf32=None)
 
 
-def match_widths(
-    widths: Mapping[int, int], gflops_of: Callable[[Mapping[int, int]], float], target: float
-) -> dict[int, int]:
-    """Widen all stages as evenly as their layers allow. A target below the baseline's FLOPs narrows them.
-
-    Args:
-        widths: The baseline's channels, by the width that its YAML states.
-        gflops_of: Measures the baseline with other channels. It raises UserError if they cannot be built.
-        target: The GFLOPs to reach.
-
-    Returns:
-        Channels, keyed as `widths` is. They differ from the baseline's, so that the control is a network of its own.
-    """
-    measured: dict[tuple[int, ...], float] = {}
-
-    def ratio(trial: Mapping[int, int]) -> float:
-        """Return the FLOPs as a share of the target, or NaN for widths that cannot be built."""
-        if (key := tuple(trial.values())) not in measured:
-            try:
-                measured[key] = gflops_of(trial) / target
-            except UserError:
-                measured[key] = math.nan
-        return measured[key]
-
-    sign = 1 if ratio(widths) <= 1 else -1  # Widen, or narrow.
-    step = sign * _STEP
-
-    def is_allowed(trial: Mapping[int, int]) -> bool:
-        """Say whether widths can be built, and do not pass the target by too much."""
-        return (ratio(trial) - 1) * sign <= _TOLERANCE
-
-    # FLOPs grow with the square of the width, or more slowly, so this start lies between the baseline and the target.
-    factor = ratio(widths) ** -0.5
-    best = {stated: width + int(width * (factor - 1) / _STEP) * _STEP for stated, width in widths.items()}
-    if not is_allowed(best):
-        best = dict(widths)
-    # Then the stage that has changed least takes a step, until the target is reached or no stage can go further.
-    movable = set(widths)
-    while movable and ((1 - ratio(best)) * sign > _CLOSE_ENOUGH or best == widths):
-        stage = min(movable, key=lambda stated: (sign * (best[stated] + step) / widths[stated], stated))
-        next_widths = (best[stage] + step * count for count in range(1, _MOST_STEPS + 1))
-        trials = (best | {stage: width} for width in next_widths if width > 0)
-        trial = next((each for each in trials if not math.isnan(ratio(each))), None)
-        if trial and ratio(trial) != ratio(best) and is_allowed(trial):
-            best = trial
-        else:
-            movable.remove(stage)
-    if not abs(ratio(best) - 1) <= _TOLERANCE:
-        raise UserError(
-            f"No width of the baseline comes within {_TOLERANCE:.0%} of the full model's {target:.1f} GFLOPs. "
-            "Set `control: false`."
-        )
-    return best
+def _class_name(module: nn.Module) -> str:
+    """Name a layer's class. A stack of three Bottleneck blocks is "Bottleneck × 3"."""
+    if type(module) is nn.Sequential and len({type(each) for each in module}) == 1:
+        return type(module[0]).__name__ + (f" × {len(module)}" if len(module) > 1 else "")
+    return type(module).__name__

@@ -11,7 +11,8 @@ from torchvision.ops import box_convert
 
 from rsrepro.errors import UserError
 from rsrepro.models._ultralytics import inherits, modules, tal, torch_utils
-from rsrepro.models.detector import DenseDetector, LossTerms, SizeHW, Targets
+from rsrepro.models.detector import DenseDetector, LossTerms, NumberedLayer, SizeHW, Targets
+from rsrepro.models.graph import LayerGraph
 from rsrepro.models.nms import MIN_CONFIDENCE
 from rsrepro.models.stock_loss import stock_loss
 from rsrepro.models.yolo_loss import BoxLoss, ClassLoss, Criterion, yolo_loss
@@ -123,6 +124,9 @@ class YoloDetector(DenseDetector):
         if self.end2end:
             outputs += self._run_branch(self.head.one2one, [x.detach() for x in maps] if self.training else maps)
         return outputs
+
+    def numbered_layers(self) -> list[NumberedLayer]:
+        return self.body.numbered(self.head) if isinstance(self.body, LayerGraph) else []
 
     def begin_epoch(self, epoch: int) -> None:
         if self.end2end:

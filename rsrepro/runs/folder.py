@@ -12,6 +12,7 @@ from rsrepro.errors import summarise_error
 from rsrepro.files import file_sha256, is_locked, try_lock
 from rsrepro.metrics.scores import PROTOCOLS, Accuracy, ErrorKind, ScoredSubset, Scores, ScoringProtocol
 from rsrepro.records import Record, RecordT, intact_json, read_checksummed, write_checksummed
+from rsrepro.runs.cost import Cost
 from rsrepro.studies.request import RunSpec
 from rsrepro.workspace import Workspace
 
@@ -90,19 +91,6 @@ class Analysis(Record):
     # For each class that has objects, at IoU 0.5 and at the recalls 0, 0.01 ... 1.
     precision: tuple[tuple[float, ...] | None, ...]
     class_scenes: tuple[int, ...] = ()  # For each class, how many scenes hold an object of it.
-
-
-class Cost(Record):
-    """A model's size, for the run's own classes at 640 px, and its speed at the run's own image size."""
-
-    params: int
-    params_unfused: int
-    gflops: float
-    fps: float
-    device: str
-    network_ms: float | None = None  # The forward pass alone, for one image, without the host's share on a GPU.
-    precision: str | None = None  # Such as FP32.
-    cpu: str | None = None  # The host's, which bounds the FPS on a GPU.
 
 
 class Progress(Record):

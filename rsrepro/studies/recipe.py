@@ -1,10 +1,19 @@
 """Define every setting that changes what a run learns. Keys and defaults are those of Ultralytics 8.2.0."""
 
+import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+)
 
 from rsrepro.errors import UserError, unknown
 from rsrepro.records import Record, list_mistakes
@@ -12,8 +21,8 @@ from rsrepro.yaml_reader import Unquoted, typed
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
-ADDED_KEYS = {"max_det": 300}
-"""Keys that format 1 lacked, each with the value that its runs had in effect. Never change these values."""
+ADDED_KEYS = {"max_det": 300, "freeze": 0}
+"""Keys that an earlier format lacked, each with the value that its runs had in effect. Never change these values."""
 
 LOADER_KEYS = (
     *("epochs", "imgsz", "batch", "fraction", "val_period", "mosaic", "mixup", "close_mosaic"),
@@ -47,8 +56,23 @@ _NOT_NEEDED = {
     "copy_paste copy_paste_mode overlap_mask mask_ratio": "It needs masks, and detection has none.",
     "erasing auto_augment dropout": "Ultralytics applies it to classification alone.",
     "pose kobj rle dlog dgrad dlam label_smoothing": "It has no effect on Ultralytics' detection training.",
-    "freeze perspective bgr cutmix cls_pw angle distill_model dis": "It cannot be changed here, and keeps its default.",
+    "perspective bgr cutmix cls_pw angle distill_model dis": "It cannot be changed here, and keeps its default.",
 }
+
+
+def _frozen_layers(value: object) -> int | str:
+    """Give all spellings of the same layers one value: [0, 1, 2] is 3, and None is 0."""
+    text = re.sub(r"[\s'\"]", "", str(value))
+    if text.isdecimal():
+        return int(text)
+    if text.lower() in ("none", "null", "false", "[]"):
+        return 0
+    names = set(text.strip("[]()").rstrip(",").split(","))
+    if not (re.search(r"[\[,]", text) and all(re.fullmatch(r"(0|[1-9][0-9]*)(\.\w+)*", name) for name in names)):
+        raise ValueError(f"give a number of first layers, such as 10, or a list such as [0,1,22.cv2], not {value}")
+    if names == {str(number) for number in range(len(names))}:
+        return len(names)
+    return f"[{','.join(sorted(names, key=lambda name: (int(name.partition('.')[0]), name)))}]"
 
 
 class Recipe(Record):
@@ -61,6 +85,8 @@ class Recipe(Record):
     amp: bool = True  # Half precision. It needs CUDA, so it is resolved to false on a CPU.
     val_period: PositiveInt = 1  # Epochs between validations. The last epoch is always validated.
     max_det: PositiveInt = 300  # The most detections kept for one image.
+    # The number of first layers that are not trained, or a list of layers such as "[0,1,22.cv2]".
+    freeze: Annotated[int | str, BeforeValidator(_frozen_layers)] = 0
 
     optimizer: Literal["SGD", "Adam", "AdamW"] = "SGD"
     lr0: PositiveFloat = 0.01
@@ -133,7 +159,7 @@ def _plain(value: Value) -> Value:
     """Give all spellings of a number one value, so that equal recipes hash equally: 1e2 is 100, and `off` is 0."""
     if typed(Unquoted(value)) is False:
         return 0
-    if not isinstance(value, bool):
+    if isinstance(value, int | float | str) and not isinstance(value, bool):
         with suppress(ValueError):
             number = float(value)
             return int(number) if number.is_integer() else number

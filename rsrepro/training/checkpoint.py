@@ -20,6 +20,7 @@ from rsrepro.records import arrays_checksum, arrays_sha256
 from rsrepro.runs.folder import RunFolder
 from rsrepro.splits.info import split_info
 from rsrepro.studies.request import RunSpec
+from rsrepro.training.epochs import set_epoch
 from rsrepro.training.state import load_weights
 from rsrepro.workspace import Workspace
 
@@ -41,11 +42,14 @@ def load_trained(workspace: Workspace, spec: RunSpec, protocol: ScoringProtocol)
     Returns:
         The detector, in evaluation mode on the CPU.
     """
-    path = RunFolder.of(workspace, spec.id).weights(protocol)
-    if not path.exists():
+    folder = RunFolder.of(workspace, spec.id)
+    if not (path := folder.weights(protocol)).exists():
         raise UserError(f"This workspace holds no weights for {spec.model.name}, seed {spec.seed}: {path} is missing.")
+    result, epochs = folder.result(), spec.recipe.epochs
     with replaying(workspace, spec.model):
         detector = build_detector(spec.model, len(split_info(workspace, spec.split_id).classes), spec.recipe)
+        for epoch in range((result and protocol == "paper" and result.best_epoch) or epochs):
+            set_epoch(detector, epoch, epochs)
     load_weights(detector, renamed(load_tensors(path)[0], detector))
     return detector.eval()
 

@@ -21,6 +21,7 @@ from rsrepro.studies.recipe import LOADER_KEYS
 from rsrepro.studies.request import RunSpec
 from rsrepro.training.batches import Batch, Batches, BatchIndex, load_batches
 from rsrepro.training.cuda_graphs import CudaStream
+from rsrepro.training.epochs import epoch_obstacle
 from rsrepro.training.fast_path import choose_path, is_out_of_memory, training_obstacle
 from rsrepro.training.job import OnStep, Outcome, Resources
 from rsrepro.training.run import TrainingRun
@@ -152,7 +153,9 @@ class _Cohort:
 def _choose_path(run: TrainingRun, first_epoch: Callable[[int], Batch]) -> None:
     """Put a run on the fast path if that is safe. On a CPU, only say what would keep a user's code off it."""
     trainer, stream, name = run.trainer, run.stream, run.spec.model.name
-    if stream.device.type != "cpu":
+    if reason := epoch_obstacle(trainer.detector, run.spec.recipe.epochs):
+        _warn_once(f"{name} trains on the plain path, also on a GPU: {reason}.")
+    elif stream.device.type != "cpu":
         images, targets = first_epoch(0).on(stream.device)
         trainer.take_path(choose_path(trainer.detector, images, targets, run.spec.recipe.amp, stream))
         trainer.warm_up(images, targets)

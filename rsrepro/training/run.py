@@ -1,6 +1,7 @@
 """Train one run of a cohort: take steps, validate, keep the best epoch, and store checkpoints and scores."""
 
 import logging
+import math
 import platform
 from collections.abc import Callable, Mapping
 from importlib.metadata import version
@@ -29,6 +30,7 @@ from rsrepro.studies.request import RunSpec
 from rsrepro.training.batches import BatchIndex
 from rsrepro.training.checkpoint import DamagedTensors, load_tensors, save_tensors, tensors_sha256, under
 from rsrepro.training.cuda_graphs import CudaStream
+from rsrepro.training.epochs import begin_epoch
 from rsrepro.training.job import Resources
 from rsrepro.training.schedule import Schedule
 from rsrepro.training.state import STATE_KEY, load_weights, preserved, weights_of
@@ -107,6 +109,8 @@ class TrainingRun:
             self.trainer.detector.begin_epoch(index.epoch)
             self.trainer.ema.begin_epoch(index.epoch)
         if index.subset == "train":
+            if index.number == 0:
+                begin_epoch(self.trainer.detector, self.trainer.ema, index.epoch, self.spec.recipe.epochs)
             self.trainer.step(images, targets)
         else:
             self._evaluate(index.subset, images, targets, placements)
@@ -145,6 +149,9 @@ class TrainingRun:
             logging.getLogger(__name__).warning("%s The run starts again from its first step.", error)
             return
         tensors = renamed(tensors, self.trainer.detector)
+        # A checkpoint holds only data, and `set_epoch` may also have chosen a function or a layer's mode.
+        for epoch in range(math.ceil(note.counters.steps / self.schedule.steps_per_epoch)):
+            begin_epoch(self.trainer.detector, self.trainer.ema, epoch, self.spec.recipe.epochs)
         self.trainer.restore(tensors, note.counters)
         self.history, self._threads, self.seconds = list(note.history), note.threads, note.seconds
         if found := under("found/", tensors):

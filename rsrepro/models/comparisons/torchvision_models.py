@@ -177,6 +177,10 @@ class FasterRcnn(Detector):
         objectness, deltas = self.rpn.head(maps)
         return [*maps, *objectness, *deltas]
 
+    def run_network(self, images: Tensor) -> object:
+        outputs, size_hw = self(images), (images.shape[2], images.shape[3])
+        return self._second_stage(outputs, self._propose(outputs, size_hw)[-1], size_hw)
+
     def loss_terms(self, outputs: Sequence[Tensor], targets: Targets, size_hw: SizeHW) -> LossTerms:
         batch = len(outputs[0])
         objects = per_image(targets, batch)
