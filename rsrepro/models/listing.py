@@ -8,16 +8,21 @@ import json
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from rsrepro.catalog.built_in import ENTRIES
 from rsrepro.catalog.names import resolve_model
 from rsrepro.catalog.spec import ModelSpec
+from rsrepro.errors import UserError
 from rsrepro.records import digest
+from rsrepro.runs.cost import LayerCost
 from rsrepro.studies.load import PAPERS, load_study
 from rsrepro.studies.recipe import Recipe
 from rsrepro.studies.study import Metric, Study
 from rsrepro.utils import OnProgress, silent
+
+if TYPE_CHECKING:
+    from rsrepro.models.detector import Detector
 
 CLASSES = 20
 IMGSZ = 640
@@ -72,12 +77,18 @@ def size_of(spec: ModelSpec) -> Size:
 
 def measured_size(spec: ModelSpec) -> Size:
     """Build a model for 20 classes, and measure it at 640 px."""
-    from rsrepro.models.build import build_detector
-    from rsrepro.models.isolation import forked_generators
     from rsrepro.models.size import measure_size
 
-    with forked_generators():
-        return measure_size(build_detector(spec, CLASSES, Recipe(imgsz=IMGSZ)), IMGSZ)
+    return measure_size(_built(spec), IMGSZ)
+
+
+def list_layers(spec: ModelSpec) -> list[LayerCost]:
+    """Build a model for 20 classes, and measure each of its layers at 640 px."""
+    from rsrepro.models.size import measure_layers
+
+    if not (layers := measure_layers(_built(spec), IMGSZ)):
+        raise UserError(f"{spec.label} is not made from a model YAML, so it has no numbered layers.")
+    return layers
 
 
 @cache
@@ -88,3 +99,11 @@ def recorded_sizes() -> dict[str, list]:
 def _printed(studies: Sequence[Study], model: str, metric: Metric) -> list[str]:
     rows = (row for study in studies for table in study.tables for row in table.rows if row.model == model)
     return list(dict.fromkeys(line[metric] for row in rows for line in row.published.values() if metric in line))
+
+
+def _built(spec: ModelSpec) -> "Detector":
+    from rsrepro.models.build import build_detector
+    from rsrepro.models.isolation import forked_generators
+
+    with forked_generators():
+        return build_detector(spec, CLASSES, Recipe(imgsz=IMGSZ))

@@ -2,13 +2,9 @@
 
 import logging
 import math
-import platform
 from collections.abc import Callable, Mapping
-from importlib.metadata import version
-from pathlib import Path
 from typing import NamedTuple
 
-import cv2
 import numpy as np
 import torch
 from torch import Tensor
@@ -16,7 +12,6 @@ from torch import Tensor
 from rsrepro.metrics.detections import Detections, Labels
 from rsrepro.metrics.scores import Accuracy, ScoredSubset, ScoringProtocol
 from rsrepro.metrics.scoring import accuracy
-from rsrepro.models._ultralytics import ULTRALYTICS_VERSION
 from rsrepro.models.build import build_detector
 from rsrepro.models.detector import Targets
 from rsrepro.models.inference import LetterboxParams
@@ -24,7 +19,7 @@ from rsrepro.models.reads import replaying
 from rsrepro.models.weights import load_pretrained, renamed
 from rsrepro.records import Record
 from rsrepro.runs.analysis import store_scores
-from rsrepro.runs.folder import Environment, Epoch, Result, RunFolder
+from rsrepro.runs.folder import Epoch, Result, RunFolder
 from rsrepro.splits.split import Split
 from rsrepro.studies.request import RunSpec
 from rsrepro.training.batches import BatchIndex
@@ -32,6 +27,7 @@ from rsrepro.training.checkpoint import DamagedTensors, load_tensors, save_tenso
 from rsrepro.training.cuda_graphs import CudaStream
 from rsrepro.training.epochs import begin_epoch
 from rsrepro.training.job import Resources
+from rsrepro.training.machine import describe_environment
 from rsrepro.training.schedule import Schedule
 from rsrepro.training.state import STATE_KEY, load_weights, preserved, weights_of
 from rsrepro.training.tensorboard import TensorBoardWriter
@@ -239,32 +235,6 @@ def fitness(result: Accuracy) -> float:
 def best_epoch(history: list[Epoch]) -> int:
     """Return the epoch with the highest fitness, counted from 1. A tie goes to the later one, as in Ultralytics."""
     return max((fitness(epoch.accuracy), number) for number, epoch in enumerate(history, 1) if epoch.accuracy)[1]
-
-
-def describe_environment(device: torch.device, threads: int, workers: int) -> Environment:
-    versions = {"python": platform.python_version(), "ultralytics": ULTRALYTICS_VERSION, "opencv": cv2.__version__}
-    versions |= {name: version(name) for name in ("rsrepro", "torch", "torchvision", "numpy")}
-    if device.type == "cuda":
-        versions["cuda"] = str(torch.version.cuda)
-    return Environment(
-        device=device_name(device),
-        cpu=device_name(torch.device("cpu")),
-        system=platform.system(),
-        threads=threads,
-        workers=workers,
-        versions=versions,
-    )
-
-
-def device_name(device: torch.device) -> str:
-    """Return the product name of a GPU or of the CPU."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    # On Linux, `platform` gives only the architecture.
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-    return names[0] if names else platform.processor() or platform.machine()
 
 
 def _box_sizes(split: Split, imgsz: int) -> Tensor:

@@ -5,13 +5,13 @@ import pytest
 import torch
 
 from rsrepro.catalog.names import resolve_model
-from rsrepro.launch.measure import heatmap
 from rsrepro.models.build import build_detector
 from rsrepro.models.detector import place
 from rsrepro.models.inference import deployed, detect_images
 from rsrepro.training import cohort
 from rsrepro.training.batches import BatchIndex
 from rsrepro.training.cuda_graphs import CudaStream
+from rsrepro.training.examples import heatmap
 from rsrepro.training.fast_path import TrainingPath, choose_path
 from tests.training.helpers import CPU, TinyTraining, batches_of, tiny_model, tiny_recipe
 from tests.training.second_device import DEVICE, second_device

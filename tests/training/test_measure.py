@@ -1,6 +1,7 @@
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,10 +12,11 @@ from torch import nn
 from rsrepro import api
 from rsrepro.datasets.synthetic import write_scenes
 from rsrepro.errors import UserError
-from rsrepro.launch.measure import _Measurer, heatmap, measure
 from rsrepro.launch.resources import Gpu
 from rsrepro.metrics.detections import Detections, Labels
+from rsrepro.models.speed import time_in_turns
 from rsrepro.models.yolo import DetectV8, YoloDetector
+from rsrepro.runs.cost import table_speeds
 from rsrepro.runs.folder import RunFolder
 from rsrepro.runs.merge import export_results, merge
 from rsrepro.runs.requests import save_request
@@ -26,12 +28,27 @@ from rsrepro.studies.recipe import Recipe
 from rsrepro.studies.write import new_study
 from rsrepro.training.checkpoint import load_trained
 from rsrepro.training.cohort import train_cohort
+from rsrepro.training.examples import heatmap
 from rsrepro.training.job import Resources
+from rsrepro.training.measure import measure
 from rsrepro.workspace import Workspace
 
 
 @pytest.fixture(scope="module")
-def measured(tmp_path_factory):
+def machine():
+    """Other tests run beside these, so a sitting is as busy as this says."""
+    machine = SimpleNamespace(was_busy=False)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            "rsrepro.training.measure.time_in_turns",
+            lambda networks, images: time_in_turns(networks, images[:1])._replace(**vars(machine)),
+        )
+        patch.setattr("rsrepro.models.speed.LEAST_SECONDS", {"cpu": 1e-6})
+        yield machine
+
+
+@pytest.fixture(scope="module")
+def measured(tmp_path_factory, machine):
     """YOLOv8n with and without a user's own block, trained for a moment, and measured."""
     folder = tmp_path_factory.mktemp("measured")
     write_scenes(folder / "work" / "images", 20)  # Inside the workspace, so that a copy has its own.
@@ -74,6 +91,8 @@ def test_each_run_gets_its_own_size_and_a_speed_on_a_named_device(copy):
     assert min(baseline.fps, gated.fps, baseline.network_ms, gated.network_ms) > 0
     assert baseline.device.startswith(baseline.cpu) and "thread" in baseline.device
     assert baseline.precision == "FP32"
+    assert baseline.size_mb == pytest.approx(2 * baseline.params_unfused / 1e6, rel=0.01)
+    assert len(baseline.layers) == 23 and sum(layer.params for layer in gated.layers) == gated.params
 
 
 def test_what_is_stored_is_skipped_without_a_look_at_the_dataset(copy):
@@ -109,20 +128,43 @@ def test_runs_without_weights_are_passed_over(copy):
     assert [folder.cost() for folder in folders] == [None, None]
 
 
-def test_a_speed_from_another_device_is_replaced_only_to_join_a_new_one(copy):
+def speeds(folders):
+    return table_speeds([[folder.cost()] for folder in folders])
+
+
+def test_a_row_that_joins_is_timed_with_the_others_also_under_model(copy):
     workspace, request, (first, second) = copy
-    first.save_cost(first.cost().model_copy(update={"device": "Another GPU"}))
-    assert jobs_done(workspace, request) == 0
+    earlier = first.cost().timings
     second.record_path("cost").unlink()
+    spec = second.spec().model
+    measure(workspace, request.model_copy(update={"only_models": {spec.name: spec}}), "cpu")
+    assert first.cost().timings[:-1] == earlier
+    assert speeds([first, second]).timings == [first.cost().timings[-1], *second.cost().timings]
+
+
+def test_a_busy_sitting_gives_no_speeds_and_the_next_command_times_again(copy, machine, monkeypatch, caplog):
+    workspace, request, folders = copy
+    for folder in folders:
+        folder.record_path("cost").unlink()
+    with monkeypatch.context() as patch:
+        patch.setattr(machine, "was_busy", True)
+        measure(workspace, request, "cpu")
+    assert "Repeat this command" in caplog.text
+    assert speeds(folders).timings == [None, None] and folders[0].cost().fps is None
     assert jobs_done(workspace, request) == 1
-    assert first.cost().device == second.cost().device != "Another GPU"
+    assert all(speeds(folders).timings)
 
 
-def test_a_new_seed_brings_a_format_1_speed_up_to_date(copy):
-    workspace, request, (first, _) = copy
-    first.save_cost(first.cost().model_copy(update={"precision": None, "cpu": None}))
-    specs = [first.spec(), request.run_spec("yolov8n", "scenes", 97)]
-    assert len(_Measurer(workspace, torch.device("cpu")).missing_costs(specs)) == 2
+@pytest.mark.parametrize("has_images", [True, False])
+def test_an_older_record_is_measured_again_and_keeps_its_speed(copy, has_images):
+    workspace, request, folders = copy
+    for folder in folders:
+        folder.save_cost(folder.cost().model_copy(update={"timings": (), "size_mb": None, "layers": (), "fps": 7.0}))
+    if not has_images:
+        remove_images(workspace)
+    measure(workspace, request, "cpu")
+    assert all(folder.cost().layers and folder.cost().all_timings[0].fps == 7 for folder in folders)
+    assert [bool(timing.sitting) for timing in speeds(folders).timings] == [has_images] * 2
 
 
 def test_damaged_weights_are_named_and_spare_the_other_runs(copy):
@@ -172,9 +214,9 @@ def test_a_tensor_in_a_users_plain_attribute_follows_the_network_to_its_device(c
 
     workspace, request, (first, _) = copy
     devices = []
-    for module in ("evaluation.predict", "launch.measure"):
+    for module in ("evaluation.predict", "training.measure"):
         monkeypatch.setattr(f"rsrepro.{module}.load_trained", load_with_gate)
-    monkeypatch.setattr("rsrepro.launch.measure.heatmap", note_device)
+    monkeypatch.setattr("rsrepro.training.measure.heatmap", note_device)
     (first.path / "last-heatmaps.npz").unlink()
     measure(workspace, request, "meta")  # It stands in for a GPU.
     assert set(devices) == {"meta"}
