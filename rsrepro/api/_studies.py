@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rsrepro.api._arguments import AnyPath
@@ -10,6 +12,7 @@ from rsrepro.utils import OnProgress, silent
 if TYPE_CHECKING:
     from rsrepro.models.listing import Listed
     from rsrepro.reports.audit import Finding
+    from rsrepro.runs.cost import LayerCost
     from rsrepro.studies.write import Starter
 
 
@@ -25,6 +28,23 @@ def models(paper: AnyPath | None = None, *, on_progress: OnProgress = silent) ->
     from rsrepro.models.listing import list_models
 
     return list_models(None if paper is None else str(paper), on_progress)
+
+
+def layers(model: str, *, study: AnyPath | None = None, code: Sequence[AnyPath] = ()) -> list[LayerCost]:
+    """List a model's layers, each with its inputs, output shape, parameters and GFLOPs for 20 classes at 640 px.
+
+    Args:
+        model: A name such as yolo11n+p2, or a model YAML.
+        study: The study whose baseline, modules and files the name may use.
+        code: The Python files that hold a model YAML's own classes.
+    """
+    from rsrepro.catalog.names import resolve_model
+    from rsrepro.models.listing import list_layers
+    from rsrepro.studies.load import load_study
+
+    loaded = None if study is None else load_study(str(study))
+    custom, baseline = (loaded.custom, loaded.models[loaded.baseline]) if loaded else ((), None)
+    return list_layers(resolve_model(model, custom, baseline, code=[Path(each).expanduser() for each in code]))
 
 
 def audit(paper: AnyPath, *, on_progress: OnProgress = silent) -> list[Finding]:

@@ -10,13 +10,15 @@ import typer
 
 from rsrepro import api
 from rsrepro.cli.common import console, progress_bar
+from rsrepro.errors import UserError
 
 if TYPE_CHECKING:
     from rsrepro.models.listing import Listed
+    from rsrepro.runs.cost import LayerCost
 
 
 COUNTING = (
-    "Ours are for 20 classes at 640 px, with norms folded; Unfused is before that. GFLOPs are twice the multiply-adds "
+    "Ours are for 20 classes at 640 px, fused; Unfused is before that. GFLOPs are twice the multiply-adds "
     "of every convolution and matrix product. The FFR-YOLO and HAF-YOLO papers seem to cut parameters off at one "
     "decimal, to omit attention's products, and in many rows to count the norms too, which adds 0.1 to 0.2 GFLOPs."
 )
@@ -24,11 +26,23 @@ COUNTING = (
 
 def models(
     paper: Annotated[
-        str | None, typer.Option("--paper", "--study", metavar="P", help="Only the rows of ffr, haf or a study file.")
+        str | None,
+        typer.Option("--study", "--paper", metavar="STUDY", help="Only the rows of a study file, ffr or haf."),
+    ] = None,
+    layers: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="List this model's layers, to see where a module can go.")
+    ] = None,
+    code: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="For --layers: a file with a model YAML's own classes.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list instead of a table.")] = False,
 ) -> None:
-    """List the models, with their fidelity and their measured size beside the published one."""
+    """List the models with their measured and published sizes, or the layers of one model."""
+    if layers is not None:
+        _print_layers(api.layers(layers, study=paper, code=code or ()), as_json)
+        return
+    if code:
+        raise UserError("--code goes with --layers. A study names its files under `code`.")
     with progress_bar() as on_progress:
         listed = api.models(paper, on_progress=on_progress)
     if as_json:
@@ -36,6 +50,25 @@ def models(
     else:
         _print_table(listed)
         _print_legend(listed)
+
+
+def _print_layers(layers: list["LayerCost"], as_json: bool) -> None:
+    if as_json:
+        console.print(json.dumps([layer.model_dump() for layer in layers], indent=2))
+        return
+    lines = [["Layer", "Class", "Inputs", "Output", "Params", "GFLOPs"]]
+    for layer in layers:
+        shapes = ", ".join("x".join(map(str, shape)) for shape in layer.shapes) or "-"
+        lines.append([layer.number, layer.name, ", ".join(layer.inputs), shapes, *_size_cells([layer])])
+    _print_columns([*lines, ["All", "", "", "", *_size_cells(layers)]], "<<<<>>")
+    legend = "For 20 classes at 640 px, fused. A study's replace, insert_after and freeze take these numbers."
+    if not all(layer.number.isdigit() for layer in layers):
+        legend += " A layer with a letter was added by a module."
+    console.print(f"\n{textwrap.fill(legend, min(console.width, 110))}")
+
+
+def _size_cells(layers: list["LayerCost"]) -> list[str]:
+    return [f"{sum(layer.params for layer in layers):,}", f"{sum(layer.gflops for layer in layers):.3f}"]
 
 
 def _as_json(row: "Listed") -> dict[str, object]:
@@ -78,9 +111,13 @@ def _print_table(listed: list["Listed"]) -> None:
                 " ".join(str(numbers[note]) for note in _row_notes(row)),
             ]
         )
+    _print_columns(lines, "<>>>>><<")
+
+
+def _print_columns(lines: list[list[str]], sides: str) -> None:
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
-        cells = (f"{cell:{side}{width}}" for cell, side, width in zip(line, "<>>>>><<", widths, strict=True))
+        cells = (f"{cell:{side}{width}}" for cell, side, width in zip(line, sides, widths, strict=True))
         console.print("  ".join(cells).rstrip(), style="bold" if line is lines[0] else None)
 
 
@@ -112,7 +149,7 @@ def _print_legend(listed: list["Listed"]) -> None:
 
 
 def audit(
-    paper: Annotated[str, typer.Option("--paper", "--study", metavar="P", help="ffr, haf, or a study file's path.")],
+    paper: Annotated[str, typer.Option("--study", "--paper", metavar="STUDY", help="A study file, ffr or haf.")],
 ) -> None:
     """Check a paper's published figures against each other. Needs no data or training."""
     from rsrepro.reports.audit import RULES

@@ -18,6 +18,7 @@ from rsrepro.catalog.spec import ModelSpec, Observed
 from rsrepro.launch.workload import ModelProfile
 from rsrepro.models.build import build_detector, control_widths
 from rsrepro.models.detector import Detector, Targets, place
+from rsrepro.models.fuse import fused
 from rsrepro.models.inference import resized_size
 from rsrepro.models.isolation import checked
 from rsrepro.models.reads import recording, replaying
@@ -30,6 +31,7 @@ from rsrepro.studies.recipe import Recipe
 from rsrepro.studies.request import RunSpec
 from rsrepro.training.batches import Batches
 from rsrepro.training.cuda_graphs import CudaStream
+from rsrepro.training.epochs import set_epoch
 from rsrepro.training.fast_path import TrainingPath, choose_path
 from rsrepro.training.job import Resources
 from rsrepro.training.kernels import KERNELS, kernel_fault
@@ -151,9 +153,15 @@ def _try_a_step(workspace: Workspace, spec: RunSpec, model: ModelSpec, split: Sp
     images, targets = _batch_like(spec, split, TRIAL_IMAGES, torch.device("cpu"))
     with checked(model, "fails in a training step"):
         detector.begin_epoch(0)
+        set_epoch(detector, 0, spec.recipe.epochs)
         _train_step(place(detector, images.device), images, targets)
     with checked(model, "fails in validation, on an image that is not square and has no object"):
         _validate(detector, pad(images[:1], (0, 32)), Targets(*(part[:0] for part in targets)))
+    with checked(model, "fails in a later epoch"):
+        for epoch in range(1, spec.recipe.epochs):
+            set_epoch(detector, epoch, spec.recipe.epochs)
+    with checked(model, "cannot be merged for deployment"):
+        fused(detector)
     return detector
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from rsrepro.catalog.built_in import ENTRIES
 from rsrepro.catalog.names import resolve_model
-from rsrepro.catalog.spec import ModelSpec
+from rsrepro.catalog.spec import ModelSpec, Observed
 from rsrepro.errors import UserError
 from rsrepro.records import digest
 from rsrepro.runs.cost import LayerCost
@@ -102,8 +102,11 @@ def _printed(studies: Sequence[Study], model: str, metric: Metric) -> list[str]:
 
 
 def _built(spec: ModelSpec) -> "Detector":
-    from rsrepro.models.build import build_detector
+    from rsrepro.models.build import build_detector, control_widths
     from rsrepro.models.isolation import forked_generators
 
     with forked_generators():
-        return build_detector(spec, CLASSES, Recipe(imgsz=IMGSZ))
+        recipe = Recipe(imgsz=IMGSZ)
+        if spec.control:
+            spec = spec.model_copy(update={"observed": Observed(widths=control_widths(spec, CLASSES, recipe))})
+        return build_detector(spec, CLASSES, recipe)

@@ -46,9 +46,10 @@ def load_trained(workspace: Workspace, spec: RunSpec, protocol: ScoringProtocol)
     if not (path := folder.weights(protocol)).exists():
         raise UserError(f"This workspace holds no weights for {spec.model.name}, seed {spec.seed}: {path} is missing.")
     result, epochs = folder.result(), spec.recipe.epochs
+    trained_epochs = (result and protocol == "paper" and result.best_epoch) or epochs
     with replaying(workspace, spec.model):
         detector = build_detector(spec.model, len(split_info(workspace, spec.split_id).classes), spec.recipe)
-        for epoch in range((result and protocol == "paper" and result.best_epoch) or epochs):
+        for epoch in range(trained_epochs if spec.model.observed else 0):
             set_epoch(detector, epoch, epochs)
     load_weights(detector, renamed(load_tensors(path)[0], detector))
     return detector.eval()

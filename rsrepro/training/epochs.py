@@ -13,7 +13,7 @@ from rsrepro.training.state import BUFFERS, capture, changes, holders_of, preser
 
 def set_epoch(network: nn.Module, epoch: int, epochs: int) -> None:
     """Call each `set_epoch` in a network, with the epoch counted from 0. A method may also take only the epoch."""
-    for owner, method in _methods(network):
+    for owner, method in epoch_methods(network):
         before = _trained_parts(network)
         method(*(epoch, epochs)[: 1 if _takes_one(method) else 2])
         if _trained_parts(network) != before:
@@ -25,7 +25,7 @@ def set_epoch(network: nn.Module, epoch: int, epochs: int) -> None:
 
 def begin_epoch(network: nn.Module, average: nn.Module, epoch: int, epochs: int) -> None:
     """Set the epoch of a network and of its EMA, which would otherwise lag behind a value that is set by the epoch."""
-    if not _methods(network):
+    if not epoch_methods(network):
         return
     # The two share their classes and globals, which must change only once.
     own = holders_of(network)
@@ -40,7 +40,7 @@ def begin_epoch(network: nn.Module, average: nn.Module, epoch: int, epochs: int)
 
 def epoch_obstacle(network: nn.Module, epochs: int) -> str | None:
     """Go through all epochs on a copy, and return why a CUDA graph would miss what `set_epoch` changes, or None."""
-    if not _methods(network):
+    if not epoch_methods(network):
         return None
     found = []
     with preserved(network), forked_generators():
@@ -61,7 +61,7 @@ def epoch_obstacle(network: nn.Module, epochs: int) -> str | None:
     return f"its set_epoch changes {found[0]}, and not just the values in a buffer" if found else None
 
 
-def _methods(network: nn.Module) -> list[tuple[str, Callable[..., object]]]:
+def epoch_methods(network: nn.Module) -> list[tuple[str, Callable[..., object]]]:
     """Find the methods, each with its owner's name. A loss or an assigner need not be a torch module."""
     plain = [getattr(value, "func", value) for value in variables(vars(network)).values()]
     owners = {id(each): each for each in (*network.modules(), *plain) if callable(getattr(each, "set_epoch", None))}

@@ -106,7 +106,7 @@ class TrainingRun:
             self.trainer.ema.begin_epoch(index.epoch)
         if index.subset == "train":
             if index.number == 0:
-                begin_epoch(self.trainer.detector, self.trainer.ema, index.epoch, self.spec.recipe.epochs)
+                self._set_epoch(index.epoch)
             self.trainer.step(images, targets)
         else:
             self._evaluate(index.subset, images, targets, placements)
@@ -147,12 +147,16 @@ class TrainingRun:
         tensors = renamed(tensors, self.trainer.detector)
         # A checkpoint holds only data, and `set_epoch` may also have chosen a function or a layer's mode.
         for epoch in range(math.ceil(note.counters.steps / self.schedule.steps_per_epoch)):
-            begin_epoch(self.trainer.detector, self.trainer.ema, epoch, self.spec.recipe.epochs)
+            self._set_epoch(epoch)
         self.trainer.restore(tensors, note.counters)
         self.history, self._threads, self.seconds = list(note.history), note.threads, note.seconds
         if found := under("found/", tensors):
             detections = Detections.from_arrays({name: tensor.numpy() for name, tensor in found.items()})
             self._best = Snapshot(under("best/", tensors), {"val": detections})
+
+    def _set_epoch(self, epoch: int) -> None:
+        if self.spec.model.observed:  # A run of format 1 or 2 has none, and was never told its epochs.
+            begin_epoch(self.trainer.detector, self.trainer.ema, epoch, self.spec.recipe.epochs)
 
     def _evaluate(self, subset: str, images: Tensor, targets: Targets, placements: dict[int, LetterboxParams]) -> None:
         ema = self.trainer.ema

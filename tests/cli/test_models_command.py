@@ -55,3 +55,10 @@ def test_each_recorded_size_is_what_is_measured(name):
     identity, *size = listing.recorded_sizes()[name]
     assert identity == digest(BUILT_IN[name].identity()), "Run python -m benchmarks.revisions"
     assert size == pytest.approx(listing.measured_size(BUILT_IN[name]), rel=1e-9)
+
+
+def test_layers_are_listed_for_a_model_that_a_study_defines(study):
+    lines = CliRunner().invoke(app, ["models", "--layers", "se", "--study", study]).stdout.splitlines()
+    assert lines[1].split() == ["0", "Conv", "image", "16x320x320", "448", "0.088"]
+    assert lines[11].split()[:5] == ["9a", "SE", "9", "256x20x20", f"{2 * 256 * 64:,}"]
+    assert lines[25].split()[:2] == ["All", f"{3_009_548 + 2 * 256 * 64:,}"]

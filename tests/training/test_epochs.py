@@ -1,5 +1,6 @@
 import pytest
 
+from rsrepro.catalog.spec import Observed
 from rsrepro.models.build import build_detector
 from rsrepro.training.checkpoint import load_trained
 from rsrepro.training.epochs import epoch_obstacle
@@ -34,10 +35,14 @@ class Mine:
 """
 
 
+def observed_model(*arguments):
+    return tiny_model(*arguments).model_copy(update={"observed": Observed()})
+
+
 @pytest.mark.parametrize("stop_after", [5, 7])
 def test_each_epoch_is_set_once_also_for_the_ema_and_after_resuming(scenes, tmp_path, stop_after):
     whole, resumed = TinyTraining(scenes, tmp_path / "a"), TinyTraining(scenes, tmp_path / "b")
-    spec = whole.spec(tiny_model(tmp_path, BLOCK.format(EVERYTHING)))
+    spec = whole.spec(observed_model(tmp_path, BLOCK.format(EVERYTHING)))
     assert resumed.train(spec, batches=stop_after) == ["stopped"]
     assert whole.train(spec) == resumed.train(spec) == ["final"]
     assert whole.result(spec)["weights_sha256"] == resumed.result(spec)["weights_sha256"]
@@ -48,7 +53,7 @@ def test_each_epoch_is_set_once_also_for_the_ema_and_after_resuming(scenes, tmp_
 
 def test_a_loss_that_is_no_torch_module_is_told_too(scenes, tmp_path):
     training = TinyTraining(scenes, tmp_path)
-    training.train(spec := training.spec(tiny_model(tmp_path, PLAIN_LOSS, "box_loss")))
+    training.train(spec := training.spec(observed_model(tmp_path, PLAIN_LOSS, "box_loss")))
     for subset in ("train", "val"):
         assert [value > 0 for value in training.folder(spec).result().loss_curves(subset)["box"]] == [False, True, True]
 
@@ -72,6 +77,6 @@ def test_only_a_buffer_that_is_filled_in_place_keeps_the_fast_path(tmp_path, sta
 
 def test_a_layer_that_the_optimizer_would_miss_is_refused_before_the_first_step(scenes, tmp_path):
     training = TinyTraining(scenes, tmp_path)
-    spec = training.spec(tiny_model(tmp_path, BLOCK.format("self.late = nn.Linear(1, 1) if epoch == 2 else None")))
+    spec = training.spec(observed_model(tmp_path, BLOCK.format("self.late = nn.Linear(1, 1) if epoch == 2 else None")))
     assert training.train(spec, batches=0) == ["failed"]
     assert "Mine.set_epoch changes layers" in training.errors[0]

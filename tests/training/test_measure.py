@@ -137,7 +137,7 @@ def test_a_row_that_joins_is_timed_with_the_others_also_under_model(copy):
     earlier = first.cost().timings
     second.record_path("cost").unlink()
     spec = second.spec().model
-    measure(workspace, request.model_copy(update={"only_models": {spec.name: spec}}), "cpu")
+    measure(workspace, request.replace(only_models={spec.name: spec}, runs=request.runs), "cpu")
     assert first.cost().timings[:-1] == earlier
     assert speeds([first, second]).timings == [first.cost().timings[-1], *second.cost().timings]
 
