@@ -27,7 +27,7 @@ COUNTING = (
 def models(
     paper: Annotated[
         str | None,
-        typer.Option("--study", "--paper", metavar="STUDY", help="Only the rows of a study file, ffr or haf."),
+        typer.Option("--study", "--paper", metavar="STUDY", help="Only the rows of a study, ffr or haf."),
     ] = None,
     layers: Annotated[
         str | None, typer.Option(metavar="MODEL", help="List this model's layers, to see where a module can go.")

@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable
+from typing import Any
 
 from torch import nn
 
@@ -64,7 +65,8 @@ def epoch_obstacle(network: nn.Module, epochs: int) -> str | None:
 def epoch_methods(network: nn.Module) -> list[tuple[str, Callable[..., object]]]:
     """Find the methods, each with its owner's name. A loss or an assigner need not be a torch module."""
     plain = [getattr(value, "func", value) for value in variables(vars(network)).values()]
-    owners = {id(each): each for each in (*network.modules(), *plain) if callable(getattr(each, "set_epoch", None))}
+    parts: list[Any] = [*network.modules(), *plain]
+    owners = {id(each): each for each in parts if callable(getattr(each, "set_epoch", None))}
     return [(getattr(each, "__name__", type(each).__name__), each.set_epoch) for each in owners.values()]
 
 
