@@ -36,7 +36,7 @@ def is_mostly_negative(values: NDArray) -> bool:
         return False
     sample, _ = _sample(values)
     least, most = sample.min(initial=0), sample.max(initial=0)
-    return np.count_nonzero((sample < 0) & (sample > least)) > np.count_nonzero((sample > 0) & (sample < most))
+    return bool(np.sum((sample < 0) & (sample > least)) > np.sum((sample > 0) & (sample < most)))
 
 
 def white_level(histograms: Iterable[Brightness | None]) -> float | None:
