@@ -6,7 +6,7 @@ data.yaml. What is found before training is kept, since those places may be gone
 
 import pickletools
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
@@ -29,7 +29,7 @@ _TRAINED = ("train", "trainval")
 
 
 class TrainedOn(Record):
-    """The SHA-256 of each image that some weights were trained on. A tile is there by its whole scene."""
+    """The SHA-256 of each image that some weights were trained on. A tile is there with its whole scene."""
 
     images: tuple[str, ...]
 
@@ -49,13 +49,13 @@ def seen_images(
     """
     if not (images := _remembered(workspace, weights) or _find_images(workspace, weights)):
         return None
-    ours = set(map(_image_id, split.train))
+    ours = _hashes(split.train)
     images -= ours
-    is_seen = np.array([_image_id(sample) in images for sample in split.subsets[subset]])
+    is_seen = np.array([not images.isdisjoint(_hashes([sample])) for sample in split.subsets[subset]])
     scenes = split.scene_numbers(subset)
     is_seen = np.isin(scenes, scenes[is_seen])
     for earlier in _earlier_splits(workspace, weights):
-        if others := tuple(sample for sample in earlier.train if _image_id(sample) not in ours):
+        if others := tuple(sample for sample in earlier.train if sample.sha256 not in ours):
             from rsrepro.splits.overlap import shared_ground  # It is slow to import, and seldom needed.
 
             is_seen |= shared_ground(workspace, split, subset, replace(earlier, train=others), 1, on_progress)[0]
@@ -73,7 +73,7 @@ def _find_images(workspace: Workspace, weights: Weights) -> set[str]:
     beside = [Workspace(path) for path in weights.path.resolve().parents[2:3]] if weights.path else []
     for place in (workspace, *beside):
         if sources := list(_sources(place, weights)):
-            images = {_image_id(sample) for split in _earlier_splits(place, weights) for sample in split.train}
+            images = _hashes(sample for split in _earlier_splits(place, weights) for sample in split.train)
             first = sources[-1].spec()
             if first and (origin := first.model.weights):
                 images |= _remembered(place, origin) or _listed_images(place, origin)
@@ -99,7 +99,9 @@ def _made(run: RunFolder, weights: Weights) -> bool:
 def _earlier_splits(workspace: Workspace, weights: Weights) -> Iterator[Split]:
     for spec in filter(None, (source.spec() for source in _sources(workspace, weights))):
         with suppress(UserError):  # As in a results-only workspace.
-            yield take_fraction(load_split(workspace, spec.split_id), spec.recipe.fraction)
+            yield take_fraction(
+                load_split(workspace, spec.split_id), spec.recipe.train_fraction or spec.recipe.fraction
+            )
 
 
 def _listed_images(workspace: Workspace, weights: Weights) -> set[str]:
@@ -140,5 +142,5 @@ def _file_of(workspace: Workspace, weights: Weights) -> Path:
     return weights.path or workspace.weights / weights.sha256
 
 
-def _image_id(sample: Sample) -> str:
-    return (sample.scene or sample).sha256
+def _hashes(samples: Iterable[Sample]) -> set[str]:
+    return {image.sha256 for sample in samples for image in (sample, sample.scene) if image}

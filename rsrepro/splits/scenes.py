@@ -1,6 +1,6 @@
 """Count the scenes that a score really rests on. A few crowded scenes, or a rare class, can decide most of it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,23 +28,27 @@ def class_scenes(objects: NDArray[np.int64]) -> list[float]:
     return np.maximum(equal_scenes, (objects > 0).sum(0).clip(max=2)).tolist()
 
 
-def few_scenes_warning(split: Split) -> str:
-    """Say that few scenes carry the reported score, and why. It is empty where enough do."""
-    subset: Subset = "test" if split.test else "val"
-    objects = objects_by_scene(split, subset)
-    by_class = class_scenes(objects)
-    scenes = effective_scenes(len(objects), by_class)
+def few_scenes_warnings(folds: Sequence[Split]) -> list[str]:
+    """Warn where few scenes carry the reported score, in a plain split or in the worst of its folds."""
+    info = folds[0].info
+    subset: Subset = "test" if info.test_images else "val"
+    each_fold = [objects_by_scene(fold, subset) for fold in folds]
+    counts = [effective_scenes(len(objects), class_scenes(objects)) for objects in each_fold]
+    scenes, objects = min(counts), each_fold[counts.index(min(counts))]
     if scenes >= FEW_SCENES or not objects.any():
-        return ""
+        return []
+    by_class = class_scenes(objects)
     # A class in one scene does not lower the count, so it is named only where all are like that.
     weakest = min(np.flatnonzero(by_class), key=lambda index: (by_class[index] < 2, by_class[index]))
     largest = np.sort(objects[:, weakest])[::-1].cumsum()
     holders = int(np.searchsorted(largest, largest[-1] / 2)) + 1
-    return (
-        f"Few scenes carry the score: the {len(objects):,} {SUBSET_WORDS[subset]} scenes count as {scenes}, since "
-        f"{holders} of them {'holds' if holders == 1 else 'hold'} {largest[holders - 1]:,} of the {largest[-1]:,} "
-        f"objects of {split.info.classes[weakest]}. Intervals will be wide, and more seeds will not narrow them much."
-    )
+    of_fold = " of a fold" if len(folds) > 1 and subset == "val" else ""
+    return [
+        f"Few scenes carry the score: the {len(objects):,} {SUBSET_WORDS[subset]} scenes{of_fold} count as {scenes}, "
+        f"since {holders} of them {'holds' if holders == 1 else 'hold'} {largest[holders - 1]:,} of the "
+        f"{largest[-1]:,} objects of {info.classes[weakest]}. Intervals will be wide, whatever the number of seeds."
+        + (" With --folds 3, every scene is scored." if len(folds) == 1 and subset == "val" else "")
+    ]
 
 
 def effective_scenes(scenes: int, by_class: Iterable[float]) -> int:
