@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from rsrepro.catalog.spec import Weights
+from rsrepro.datasets.parts import CONFLICT
 from rsrepro.datasets.record import Sample
 from rsrepro.errors import UserError
 from rsrepro.metrics.scores import ScoredSubset
@@ -25,7 +26,7 @@ from rsrepro.splits.store import load_split
 from rsrepro.utils import OnProgress, silent
 from rsrepro.workspace import Workspace
 
-_TRAINED = ("train", "trainval")
+_TRAINED = ("train", "trainval", CONFLICT)  # Some data.yaml files give one folder for both training and validation.
 
 
 class TrainedOn(Record):
@@ -99,9 +100,7 @@ def _made(run: RunFolder, weights: Weights) -> bool:
 def _earlier_splits(workspace: Workspace, weights: Weights) -> Iterator[Split]:
     for spec in filter(None, (source.spec() for source in _sources(workspace, weights))):
         with suppress(UserError):  # As in a results-only workspace.
-            yield take_fraction(
-                load_split(workspace, spec.split_id), spec.recipe.train_fraction or spec.recipe.fraction
-            )
+            yield take_fraction(load_split(workspace, spec.split_id), spec.recipe.fraction)
 
 
 def _listed_images(workspace: Workspace, weights: Weights) -> set[str]:

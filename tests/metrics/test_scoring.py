@@ -8,8 +8,9 @@ from pycocotools.cocoeval import COCOeval
 
 from rsrepro.datasets.geometry import HORIZONTAL
 from rsrepro.datasets.record import Region, Sample
-from rsrepro.metrics import matching
+from rsrepro.metrics import matching, scoring
 from rsrepro.metrics.detections import Detections, Labels
+from rsrepro.metrics.scores import size_metric
 from rsrepro.metrics.scoring import Rule, accuracy, at_best_f1, score, score_whole_scenes, ultralytics_ap
 from rsrepro.models._ultralytics import metrics as stock_metrics
 from tests.metrics.simulated import CLASSES, simulate, with_exceptions
@@ -66,6 +67,9 @@ def test_strict_ap_equals_pycocotools(seed, tied, kinds, monkeypatch):
     assert [row.map50_95 for row in ours.per_class] == pytest.approx(theirs[..., 0].mean((0, 1)), abs=1e-9)
     by_size = [table[table >= 0].mean() for table in np.moveaxis(theirs, -1, 0)]
     assert [ours.map50_95, ours.ap_small, ours.ap_medium, ours.ap_large] == pytest.approx(by_size, abs=1e-9)
+    matched = scoring.compare(detections, labels, scoring.RULES["strict"])
+    further = [scoring.further_score(matched, "strict", metric) for metric in ("ap75", size_metric(32, 96))]
+    assert further == pytest.approx([theirs[5, ..., 0].mean(), by_size[2]], abs=1e-9)
 
 
 @pytest.mark.parametrize("oriented", [False, True])

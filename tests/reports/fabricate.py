@@ -7,9 +7,11 @@ import numpy as np
 from rsrepro.files import write_atomically
 from rsrepro.metrics.scores import ERROR_KINDS, Accuracy, Scores
 from rsrepro.records import digest
+from rsrepro.reports.gather import list_experiments
 from rsrepro.runs.folder import Analysis, Cost, Environment, Epoch, Result, RunFolder
 from rsrepro.runs.requests import save_request
 from rsrepro.splits.info import INFO_FILE, Overlap, SplitInfo, content_folder
+from rsrepro.splits.split import join_folds
 from rsrepro.studies.load import load_study
 from rsrepro.studies.plan import plan
 from rsrepro.workspace import Workspace
@@ -60,6 +62,17 @@ def add_split(workspace, dataset, **fields):
     return info
 
 
+def add_folds(workspace, dataset, **fields):
+    info = join_folds([add_split(workspace, dataset, fold=fold, fold_count=3, **fields) for fold in range(3)])
+    for folder in (workspace.splits / info.name, content_folder(workspace, info.id)):
+        write_atomically(folder / INFO_FILE, info.model_dump_json())
+
+
+def experiment_of(workspace, request):
+    """The experiment that shows a request."""
+    return next(each for each in list_experiments(workspace) if each.study.name == request.study.name)
+
+
 def ask(workspace, paper, *, cuda=True, **options):
     """Save a request, with `plan`'s options, and finish none of its runs."""
     request = plan(workspace, str(paper), **options)
@@ -76,13 +89,13 @@ def fabricate(workspace, paper, *, cost=True, **options):
     return request
 
 
-def finish(workspace, request, spec, *, map50=None, cost=True, device=GPU, sample_noise=0.003, **fields):
-    """`map50` fixes the run's mAP50 under the `paper` protocol. Without it, each module adds a little.
+def finish(workspace, request, spec, *, map50=None, strict=None, cost=True, device=GPU, sample_noise=0.003, **fields):
+    """`map50` and `strict` fix the run's mAP50 under each protocol. Without them, each module adds a little.
 
     `sample_noise` is the deviation of a model's replicate scores, which all its seeds share; None stores none.
     `fields` are the result's. Test scores are four fifths of the validation scores.
     """
-    split = next(split for split in request.splits.values() if split.id == spec.split_id)
+    split = request.split_of(spec)
     noise = random.Random(spec.id)
     modules = 3 if spec.model.name.endswith("-yolo") else spec.model.name.count("+")
     if map50 is None:
@@ -95,7 +108,7 @@ def finish(workspace, request, spec, *, map50=None, cost=True, device=GPU, sampl
         history.append(Epoch(train_loss=losses, val_loss=tuple(loss + 0.2 for loss in losses), accuracy=accuracy))
     scores = {
         "paper": _scores(map50, split, noise),
-        "strict": _scores(history[-1].accuracy.map50 * 0.985, split, noise),
+        "strict": _scores(strict or history[-1].accuracy.map50 * 0.985, split, noise),
     }
     if split.test_images:
         fields["test_scores"] = {protocol: _scores(0.8 * each.map50, split, noise) for protocol, each in scores.items()}

@@ -17,7 +17,6 @@ from rsrepro.reports.statistics import (
     mean_std,
     paired_difference,
 )
-from rsrepro.splits.scenes import effective_scenes
 from tests.reports import simulation
 
 SEEDS = range(96, 101)
@@ -190,12 +189,6 @@ def test_does_it_agree_and_a_loss_is_its_mirror_image(ours, margin, verdict, of_
     interval, prediction = ((sign * ours - width, sign * ours + width) for width in (margin, 1.5 * margin))
     for reconstruction, expected in ((False, verdict), (True, of_a_reconstruction)):
         assert does_it_agree(sign * 3.0, interval, prediction, 0.5, reconstruction=reconstruction) == expected
-
-
-def test_rare_classes_set_how_many_scenes_a_mean_rests_on():
-    assert effective_scenes(240, [21] * 10) == 201
-    assert effective_scenes(240, [100, 100, 6]) == 7
-    assert effective_scenes(30, [30] * 10) == effective_scenes(30, [1, 0]) == 30
 
 
 def test_simulated_from_detections_the_second_interval_covers_where_the_first_does_not():

@@ -32,8 +32,9 @@ def imperfect(samples, seed=0):
     return Detections(labels.image_index, class_ids, boxes, rng.random(len(labels), np.float32))
 
 
-def finished_run(workspace, split, **recipe):
-    spec = RunSpec(split_id=split.info.id, model=resolve_model("yolov8n"), recipe=Recipe(**recipe), seed=96)
+def finished_run(workspace, split, weights=None, **recipe):
+    model = resolve_model("yolov8n").model_copy(update={"weights": weights})
+    spec = RunSpec(split_id=split.info.id, model=model, recipe=Recipe(**recipe), seed=96)
     folder, split = RunFolder.of(workspace, spec.id), take_fraction(split, spec.recipe.fraction)
     folder.begin(spec)
     detections = {

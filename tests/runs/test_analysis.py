@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 
+from rsrepro.metrics.scores import size_metric
 from rsrepro.runs.analysis import Analyses
+from rsrepro.runs.supplement import USUAL_METRICS, Supplement, Supplements, supplement_name
 from rsrepro.splits.info import content_folder
 from rsrepro.workspace import Workspace
 from tests.runs.finished import finished_run, imperfect, small_split
@@ -58,3 +60,16 @@ def test_a_stored_analysis_needs_neither_labels_nor_detections(run):
     analyses = Analyses(workspace)
     assert analyses.of(folder, spec, "strict").map50 == folder.analysis("strict", "val").map50
     assert analyses.of(folder, spec, "paper") is analyses.detections_match(folder, spec, "paper") is None
+
+
+def test_a_run_that_lacks_its_supplement_gets_it_from_its_detections_once(run):
+    workspace, split, folder, spec = run
+    name = supplement_name("strict", "test")
+    stored, metrics = folder.read(name, Supplement), [*USUAL_METRICS, size_metric(0, 32), size_metric(1e-5, 1)]
+    folder.record_path(name).unlink()
+    scores = Supplements(workspace).scores(folder, spec, "strict", "test", metrics)
+    assert scores == stored.scores | {"ap_0-32": folder.result().test_scores["strict"].ap_small, "ap_1e-05-1": None}
+    assert folder.read(name, Supplement).class_scenes == stored.class_scenes
+    for path in [*folder.detection_files(), content_folder(workspace, split.info.id) / "samples.npz"]:
+        path.unlink()
+    assert Supplements(workspace).scores(folder, spec, "strict", "test", [*metrics, size_metric(3, 4)]) == scores
