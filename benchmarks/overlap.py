@@ -1,10 +1,12 @@
-"""Measure the search for the same ground: its recall and CPU time on a dataset, or its growth on made-up data.
+"""Measure the search for overlapping images: its recall and CPU time on a dataset, or its growth on made-up data.
 
 python -m benchmarks.overlap dataset NAME SOURCE
+python -m benchmarks.overlap dataset NAME SOURCE --pairs [--oriented]    its line of known_pairs.json
 python -m benchmarks.overlap growth 2000 8000
 """
 
 import argparse
+import json
 import resource
 import tempfile
 import time
@@ -12,6 +14,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import cv2
 import numpy as np
@@ -20,8 +23,8 @@ from threadpoolctl import threadpool_limits
 
 from rsrepro.datasets.read import read_dataset
 from rsrepro.splits.features import CODE_BYTES, Features, ImageFile, candidate_pairs
-from rsrepro.splits.groups import group_numbers, same_bytes
-from rsrepro.splits.overlap import same_pixels
+from rsrepro.splits.matching import same_pixels
+from rsrepro.splits.overlap import content_key, find_overlap
 from rsrepro.splits.split import in_content_order
 from rsrepro.utils import silent
 
@@ -64,17 +67,28 @@ def _inliers(points: NDArray, values: NDArray, other_points: NDArray, other_valu
     return min(len(np.unique(end[fitting].round(), axis=0)) for end in ends)
 
 
+def print_known_pairs(name: str, source: Path, cache: Path, oriented: bool) -> None:
+    """Print a dataset's line of known_pairs.json. A released line must stay, since split ids follow it."""
+    dataset = read_dataset(name, source, oriented=oriented)
+    samples = list({each.sha256: each for each in in_content_order(dataset.samples, dataset.classes)}.values())
+    matches = same_pixels([ImageFile(sample, dataset.root, dataset.pixels, cache) for sample in samples], silent)
+    ranks = np.argsort(np.argsort([sample.sha256 for sample in samples])).tolist()
+    entry = {"dataset": name, "pairs": sorted(sorted((ranks[first], ranks[second])) for first, second, _ in matches)}
+    print(f'"{content_key(samples)}":{json.dumps(entry, separators=(",", ":"))}')
+
+
 def measure_dataset(name: str, source: Path, cache: Path) -> None:
     dataset = read_dataset(name, source)
     samples = in_content_order(dataset.samples, dataset.classes)  # As in `split`: the search depends on the order.
     images = [ImageFile(sample, dataset.root, dataset.pixels, cache) for sample in samples]
     for state in ("empty", "full"):
         started = time.process_time()
-        matches, links = same_pixels(images, silent)
+        with mock.patch("rsrepro.splits.overlap.known_pairs", return_value=None):
+            evidence = find_overlap(images, silent, only_groups=True)
         print(f"CPU with the cache {state}: {1000 * (time.process_time() - started) / len(images):.1f} ms an image")
-    groups = group_numbers(len(images), links + same_bytes(samples))
+    groups = evidence.groups
     sizes = [size for size in np.bincount(groups).tolist() if size > 1]
-    print(f"{len(matches)} pairs join {sum(sizes)} images in {len(sizes)} groups of up to {max(sizes, default=1)}.")
+    print(f"{sum(sizes)} images lie in {len(sizes)} groups of up to {max(sizes, default=1)}.")
     reference = reference_pairs(images)
     missed = [(a, b) for a, b in reference if groups[a] != groups[b]]
     print(f"Of the reference's {len(reference)} pairs, {len(missed)} are not in one group:")
@@ -119,10 +133,14 @@ def main() -> None:
     on_dataset = commands.add_parser("dataset")
     on_dataset.add_argument("name")
     on_dataset.add_argument("source", type=Path)
+    on_dataset.add_argument("--pairs", action="store_true")
+    on_dataset.add_argument("--oriented", action="store_true")
     commands.add_parser("growth").add_argument("counts", type=int, nargs="+")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as cache:
-        if options.command == "dataset":
+        if options.command == "dataset" and options.pairs:
+            print_known_pairs(options.name, options.source, Path(cache), options.oriented)
+        elif options.command == "dataset":
             measure_dataset(options.name, options.source, Path(cache))
         else:
             measure_growth(options.counts, Path(cache))

@@ -23,6 +23,8 @@ def split(
     official: bool = False,
     lists: AnyPath | None = None,
     per_image: bool = False,
+    groups: AnyPath | None = None,
+    independent: bool = False,
     oriented: bool = False,
     bands: Sequence[int] | None = None,
     name: str | None = None,
@@ -30,7 +32,9 @@ def split(
     workspace: AnyPath | None = None,
     on_progress: OnProgress = silent,
 ) -> MadeSplit:
-    """Check a dataset and split it, with every class in the same ratio and no ground in two subsets.
+    """Check a dataset and split it, with every class in the same ratio and overlapping images in one subset.
+
+    If the workspace has this split already, it is kept, and only learns where the dataset is now.
 
     Args:
         dataset: The name of a known dataset, such as nwpu, or a name for your own.
@@ -40,7 +44,9 @@ def split(
         folds: Divide all but any test subset into this many folds. A run validates on the fold `seed % folds`.
         official: Keep the dataset's own lists.
         lists: A folder whose train.txt, val.txt and any test.txt to keep.
-        per_image: Divide the images one by one, as the papers do, although some show the same ground.
+        per_image: Divide the images one by one, as the papers do, although some overlap.
+        groups: A table of two columns: an image, and its flight, city or patient. Each such group stays together.
+        independent: State that each image, or each of your groups, is a sample of its own, whatever its pixels show.
         oriented: Keep rotated boxes.
         bands: The three bands of TIFFs to use, counting from 1.
         name: What other functions will call the split. By default it is the dataset's name.
@@ -61,6 +67,8 @@ def split(
         official=official,
         lists=None if lists is None else Path(lists),
         per_image=per_image,
+        groups=as_path(groups),
+        independent=independent,
         oriented=oriented,
         bands=bands,
         name=name,

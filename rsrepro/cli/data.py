@@ -50,8 +50,19 @@ def split(
     ] = None,
     per_image: Annotated[
         bool,
+        typer.Option("--per-image", help="Divide images one by one, as the papers do, although some overlap."),
+    ] = False,
+    groups: Annotated[
+        Path | None,
         typer.Option(
-            "--per-image", help="Divide images one by one, as the papers do, although some show the same ground."
+            metavar="FILE", help="Your own groups to keep together, such as flights: IMAGE,GROUP on each line."
+        ),
+    ] = None,
+    independent: Annotated[
+        bool,
+        typer.Option(
+            "--independent",
+            help="State that each image, or each of your groups, is a sample of its own, as on a fixture.",
         ),
     ] = False,
     oriented: Annotated[bool, typer.Option("--oriented", help="Keep rotated boxes, to train and score with.")] = False,
@@ -62,7 +73,7 @@ def split(
     download: Annotated[bool, typer.Option("--download", help="Fetch the dataset first (nwpu only).")] = False,
     workspace: WorkspaceOption = DEFAULT_WORKSPACE,
 ) -> None:
-    """Check a dataset and split it, with every class in the same ratio and no ground in two subsets."""
+    """Check a dataset and split it, with every class in the same ratio and overlapping images in one subset."""
     from rsrepro.datasets.known import KNOWN
 
     terms = _numbers(ratio, "[:/：]", (2, 3), "--ratio takes two or three whole numbers, as in 7:3 or 8:1:1.")
@@ -80,6 +91,8 @@ def split(
             official=official,
             lists=lists,
             per_image=per_image,
+            groups=groups,
+            independent=independent,
             oriented=oriented,
             bands=chosen,
             name=name,
@@ -108,7 +121,7 @@ def _numbers(text: str, separator: str, counts: tuple[int, ...], usage: str) -> 
 
 
 def _print_split(made: "MadeSplit", workspace: Workspace) -> None:
-    from rsrepro.splits.store import NOTES_FILE, SHEET_FILE
+    from rsrepro.splits.store import BOXES_FILE, NOTES_FILE, PAIRS_FILE
 
     info, dataset = made.info, made.dataset
     console.print(f"Read {len(dataset.samples):,} images with {dataset.format} labels from {dataset.root}")
@@ -128,7 +141,10 @@ def _print_split(made: "MadeSplit", workspace: Workspace) -> None:
     console.print(f"Split {info.name} ({info.id}{marks}): {_sizes_in_words(info)} {unit}", style="bold")
     console.print(f"Saved in {workspace.splits / info.name}")
     if info.overlap and info.overlap.pairs:
-        console.print(f"There, {SHEET_FILE} shows pairs of the same ground, and {NOTES_FILE} lists them.")
+        console.print(f"There, {PAIRS_FILE} shows pairs of overlapping images, and {NOTES_FILE} lists them.")
+    console.print(
+        f"Before you train, check that the boxes lie on their objects: {workspace.splits / info.name / BOXES_FILE}"
+    )
 
 
 def _balance_table(made: "MadeSplit") -> "Table":

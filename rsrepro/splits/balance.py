@@ -11,12 +11,16 @@ from fractions import Fraction
 import numpy as np
 from numpy.typing import NDArray
 
+from rsrepro.utils import OnProgress, silent
+
 Counts = NDArray[np.int64]
 
 _FEW_GROUPS = 14  # Up to this many, every arrangement is tried.
 _PATIENCE = 6_000  # Steps without a better split, while images or objects are off target.
 _POLISH_PATIENCE = 400  # The same, once only the classes' image counts are off.
 _PATIENCE_PER_GROUP = 60  # Fewer groups have fewer arrangements to try.
+_MANY_CLASSES = 100  # Beyond this, steps are slow and every class is seldom on target, so the search has a budget.
+_WORK, _WORK_PER_GROUP = 800_000, 400  # That budget, in steps times columns.
 _HOLDERS_TRIED = 48
 _PARTNERS_TRIED = 160
 _TABU_STEPS = 3  # A group that has moved stays put for up to this long, or the search would undo its last step.
@@ -29,7 +33,15 @@ _MOVES_PER_GROUP = 12
 _SPARE = 16  # Most of the smallest moves repeat a group, or one another.
 
 
-def divide(objects: Counts, groups: Counts, ratio: Sequence[int], seed: int, *, thorough: bool = True) -> Counts:
+def divide(
+    objects: Counts,
+    groups: Counts,
+    ratio: Sequence[int],
+    seed: int,
+    on_progress: OnProgress = silent,
+    *,
+    thorough: bool = True,
+) -> Counts:
     """Divide images among two or more subsets.
 
     Args:
@@ -37,6 +49,7 @@ def divide(objects: Counts, groups: Counts, ratio: Sequence[int], seed: int, *, 
         groups: A number for each image, counting from 0. Images with one number stay together.
         ratio: The subsets' proportions.
         seed: Chooses among equally good divisions.
+        on_progress: Called as the search advances.
         thorough: Go on with a slower search where the tabu search misses a balance.
 
     Returns:
@@ -55,15 +68,17 @@ def divide(objects: Counts, groups: Counts, ratio: Sequence[int], seed: int, *, 
             break
         share = 1 - shares[subset] / (shares[0] + sum(shares[subset:]))
         search = _Search(counts[pool], objects.shape[1], share, seed, None if quotas is None else quotas[:, subset])
-        subsets[pool[~search.run(thorough)]] = subset
+        subsets[pool[~search.run(thorough, on_progress)]] = subset
     return subsets[groups]
 
 
-def divide_into_folds(objects: Counts, groups: Counts, is_test: NDArray[np.bool_], folds: int, seed: int) -> Counts:
+def divide_into_folds(
+    objects: Counts, groups: Counts, is_test: NDArray[np.bool_], folds: int, seed: int, on_progress: OnProgress
+) -> Counts:
     """Return each image's fold, or `folds` for a test image. The other arguments are those of `divide`."""
     numbers = np.full(len(objects), folds)
     renumbered = np.unique(groups[~is_test], return_inverse=True)[1]
-    numbers[~is_test] = divide(objects[~is_test], renumbered, [1] * folds, seed)
+    numbers[~is_test] = divide(objects[~is_test], renumbered, [1] * folds, seed, on_progress)
     return numbers
 
 
@@ -102,7 +117,7 @@ class _Search:
     ) -> None:
         """Aim at `share` of each column in training, or at all but `held_out` of each primary one if that is given."""
         self.counts, self.random = counts, np.random.RandomState(seed)
-        self.primary = slice(0, 1 + num_classes)
+        self.primary, self.has_many_classes = slice(0, 1 + num_classes), num_classes > _MANY_CLASSES
         self.totals = counts.sum(axis=0)
         # For each column, the groups whose count in it is not zero.
         self.holders = [np.flatnonzero(column) for column in counts.T]
@@ -121,29 +136,34 @@ class _Search:
         self.sums = counts[self.training].sum(axis=0)
         self.tabu_until = np.zeros(len(counts), np.int64)
 
-    def run(self, thorough: bool) -> NDArray[np.bool_]:
+    def run(self, thorough: bool, on_progress: OnProgress = silent) -> NDArray[np.bool_]:
         """Return a mask of the groups that train."""
         if len(self.counts) <= _FEW_GROUPS:
             return self.try_all()
-        training = self.tabu_search()
-        return self.refine(training) if thorough else training
+        training = self.tabu_search(on_progress)
+        return self.refine(training) if thorough and not self.has_many_classes else training
 
     def try_all(self) -> NDArray[np.bool_]:
         """Return the best of all arrangements."""
         choices = self.random.permutation(2 ** len(self.counts))[:, None] >> np.arange(len(self.counts)) & 1
         return choices[np.lexsort(self._errors(choices @ self.counts)[::-1])[0]].astype(bool)
 
-    def tabu_search(self) -> NDArray[np.bool_]:
+    def tabu_search(self, on_progress: OnProgress) -> NDArray[np.bool_]:
         """Exchange groups until every column is on target or patience runs out, and return the best arrangement."""
         best, best_errors, best_step = self.training.copy(), self._errors(self.sums), 0
         step, patience = 0, _PATIENCE_PER_GROUP * len(self.counts)
         while any(best_errors):
-            if step - best_step >= min(patience, _PATIENCE if any(best_errors[:-1]) else _POLISH_PATIENCE):
+            last_step = best_step + min(patience, _PATIENCE if any(best_errors[:-1]) else _POLISH_PATIENCE)
+            if self.has_many_classes:
+                last_step = min(last_step, (_WORK + _WORK_PER_GROUP * len(self.counts)) // len(self.totals))
+            if step >= last_step:
                 break
+            on_progress("Balancing classes", step, last_step)
             step += 1
             self._exchange(step)
             if (errors := self._errors(self.sums)) < best_errors:
                 best, best_errors, best_step = self.training.copy(), errors, step
+        on_progress("Balancing classes", step, step)
         return best
 
     def refine(self, training: NDArray[np.bool_]) -> NDArray[np.bool_]:
@@ -192,7 +212,10 @@ class _Search:
 
     def _exchange(self, step: int) -> None:
         """Pick a column that is off target, and make the cheapest exchange that changes it, even for the worse."""
-        column = self._draw(np.flatnonzero(self._misses(self.sums)), 1)[0]
+        columns = np.flatnonzero(self._misses(self.sums))
+        if self.has_many_classes and step % 2 and (one_sided := self._one_sided(self.sums)).any():
+            columns = np.flatnonzero(one_sided)  # The budget may not reach every column, and these matter most.
+        column = self._draw(columns, 1)[0]
         movers = self._draw(self.holders[column], _HOLDERS_TRIED)
         partners = np.concatenate([movers, self._draw(self.holders[0], _PARTNERS_TRIED)])
         # What each group adds to training by changing sides. The last partner is nobody, for a move on its own.

@@ -1,4 +1,4 @@
-"""Describe images by their SIFT features (Lowe, IJCV 2004), and search for the pairs that may show the same ground.
+"""Describe images by their SIFT features (Lowe, IJCV 2004), and search for the pairs that may overlap.
 
 Each feature looks up its nearest neighbours in other images through an inverted file: k-means sorts the features into
 blocks on disk, and each block into cells. Two images are a candidate pair if several such neighbours agree on one
@@ -35,10 +35,11 @@ _VERSION = 1  # Raise it when features change, so that cached ones are not used.
 _AREA_PX = 70_000  # Images are reduced to this area before their features are found.
 _THUMBNAIL_AREA_PX = 20_000
 _FEATURES = 480
+_BLANK_LEVELS = 3  # Within so few grey levels, nothing reaches SIFT's threshold of contrast.
 _LEVELS = (4, 18, 55)  # These cut a descriptor's values into four levels that are about equally common.
 _SIZE_STEPS = 16  # A keypoint's size is stored with this many steps for each doubling.
 
-# A mirror image has the same descriptor in another order. Each is stored in the one of its two orders that leans left.
+# A mirror image has the same descriptor in another order. Each is stored in a canonical one of the two.
 _MIRROR = np.arange(128).reshape(4, 4, 8)[::-1, :, -np.arange(8)].ravel()
 _LEAN = np.repeat([1.0, 1.0, -1.0, -1.0], 32)
 _SHIFTS = np.array([0, 2, 4, 6], np.uint8)
@@ -111,7 +112,7 @@ class ImageFile:
 def candidate_pairs(
     images: Sequence[ImageFile], keypoints: Sequence[Bytes], groups: Indices, seed: int, on_progress: OnProgress
 ) -> Indices:
-    """Find images of different groups that may show the same ground.
+    """Find images of different groups that may overlap.
 
     Args:
         images: The images, whose features are cached already.
@@ -131,11 +132,11 @@ def candidate_pairs(
     with tempfile.TemporaryDirectory(dir=images[0].cache, prefix="search-") as folder:
         blocks = _write_blocks(images, batches, starts, groups, Path(folder), seed, on_progress)
         for done, block in enumerate(blocks):
-            on_progress("Searching for the same ground", done, len(blocks))
+            on_progress("Searching for overlapping images", done, len(blocks))
             records = np.fromfile(block, _RECORD)
             nearest = _nearest(records["code"], records["group"], seed)
             neighbours[records["feature"]] = np.where(nearest < 0, -1, records["feature"][nearest])
-        on_progress("Searching for the same ground", len(blocks), len(blocks))
+        on_progress("Searching for overlapping images", len(blocks), len(blocks))
     joined = np.concatenate(keypoints)
     pairs = map_in_threads(lambda batch: _vote_for_pairs(batch, neighbours, joined, starts), batches, "", silent)
     return np.unique(np.concatenate(pairs), axis=0)
@@ -151,8 +152,9 @@ def _extract(grey: NDArray) -> tuple[Bytes, bytes]:
     jpeg = cv2.imencode(".jpg", _downscale(grey, _THUMBNAIL_AREA_PX), [cv2.IMWRITE_JPEG_QUALITY, 90])[1].tobytes()
     # With less blur than SIFT's usual 1.6, a small image gives the features of a larger one in a third of the time.
     sift = cv2.SIFT.create(_FEATURES, contrastThreshold=0.02, sigma=1.2)
-    found, values = sift.detectAndCompute(grey, None)
-    if not found:
+    # A blank has no features, and SIFT is slowest on it, since every pixel is an extremum.
+    found, values = sift.detectAndCompute(grey, None) if np.ptp(grey) > _BLANK_LEVELS else ((), None)
+    if not found or values is None:
         return np.zeros((0, 4 + CODE_BYTES), np.uint8), jpeg
     x, y, angle, size = np.array([(*point.pt, point.angle, point.size) for point in found[:_FEATURES]]).T
     levels = np.asarray(np.sum([values[:_FEATURES] >= level for level in _LEVELS], axis=0, dtype=np.uint8))

@@ -22,15 +22,16 @@ SUBSETS: tuple[Subset, ...] = ("train", "val", "test")
 SUBSET_WORDS: dict[Subset, str] = {"train": "training", "val": "validation", "test": "test"}
 
 INFO_FILE = "info.json"
+GROUPING = 2  # Raise it when images are grouped by new evidence, so that `split` checks the splits that exist.
 NEAR_RATIO = 0.05  # A subset may miss its size by this share of it, and the split still goes by its ratio.
 
 
 class Overlap(Record):
-    """The numbers of images that show ground which training shows too. In a tiled split they are whole scenes."""
+    """The numbers of images that overlap a training image. In a tiled split they are whole scenes."""
 
     val_images: int = 0
-    test_images: int = 0  # These also count when validation shows their ground, since it chooses the checkpoint.
-    pairs: int = 0  # Pairs of the same ground that lie in different subsets, or all such pairs if none does.
+    test_images: int = 0  # These also count when they overlap validation, since it chooses the checkpoint.
+    pairs: int = 0  # Overlapping pairs that lie in different subsets, or all such pairs if none does.
 
 
 class SplitInfo(Record):
@@ -55,10 +56,13 @@ class SplitInfo(Record):
     oriented: bool = False
     pixels: Pixels | None = None  # None reads images as format 1 did.
     most_objects: int | None = None  # In one validation or test image. Format 1 did not count them.
-    grouped: bool = False  # Images of the same ground were kept in one subset.
+    grouped: bool = False  # Overlapping images were kept in one subset.
     overlap: Overlap | None = None  # Format 1 did not look for it.
     pooled: bool = False  # The dataset's own lists were pooled and divided anew.
-    independent: bool = False  # The user stated that each image is a sample of its own, so no overlap was looked for.
+    grouping: int = 1  # The version of the rules by which overlap was found.
+    cut_clips: int = 0  # Videos that were too long for one subset, and were cut into stretches of time.
+    # The user stated that each image, or each of their groups, is a sample of its own. No pixels were compared.
+    independent: bool = False
     groups_id: str | None = None  # A hash of the user's own groups, if there were any.
     fold_count: int = 1  # In a split with folds, and in each of its folds.
     fold: int | None = None  # Which fold this is, counting from 0.
@@ -209,6 +213,10 @@ def split_command(info: SplitInfo) -> str:
         options += ["--seed", str(info.seed)]
     if info.per_image:
         options += ["--per-image"]
+    if info.groups_id:
+        options += ["--groups", "FILE"]
+    if info.independent:
+        options += ["--independent"]
     if info.oriented:
         options += ["--oriented"]
     if info.pixels and info.pixels.bands:

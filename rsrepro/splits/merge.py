@@ -144,13 +144,14 @@ def _is_as_described(split: Split) -> bool:
         if info.is_format_1:
             del counts["most_objects"]
         paths = [Path(sample.path) for sample in split.samples]
+        content_id = id_of(info.classes, subsets, info.tiling, info.pixels, info.independent, info.groups_id)
         # Format 1 named a tiled split for its scenes, whose labels it did not keep.
         unverifiable = info.tiling and info.is_format_1
         return (
             all(getattr(info, field) == count for field, count in counts.items())
             and not any(path.anchor or ".." in path.parts or "\0" in str(path) for path in paths)
             and all((sample.polygons is not None) == info.oriented for sample in split.samples)
-            and bool(unverifiable or id_of(info.classes, subsets, info.tiling, info.pixels) == info.id)
+            and bool(unverifiable or content_id == info.id)
         )
     except DAMAGE_ERRORS:
         return False

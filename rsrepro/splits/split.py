@@ -30,7 +30,7 @@ class Split:
     train: tuple[Sample, ...]
     val: tuple[Sample, ...]
     test: tuple[Sample, ...] = ()
-    groups: Mapping[Sample, int] = field(default_factory=dict)  # In a subset, one number for the same ground.
+    groups: Mapping[Sample, int] = field(default_factory=dict)  # In a subset, one number for each scene.
 
     @classmethod
     def of(cls, info: SplitInfo, root: Path, subsets: Subsets, groups: Mapping[Sample, int]) -> "Split":
@@ -48,7 +48,7 @@ class Split:
         return self.train + self.val + self.test
 
     def scene_numbers(self, subset: Subset) -> NDArray[np.int64]:
-        """Number a subset's samples from 0 in order of appearance, with one number for those of the same ground."""
+        """Number a subset's samples from 0 in order of appearance, with one number for those of one scene."""
         numbers: dict[object, int] = {}
         groups = (self.groups.get(sample, sample.sha256) for sample in getattr(self, subset))
         return np.array([numbers.setdefault(group, len(numbers)) for group in groups], np.int64)
@@ -62,11 +62,17 @@ class Split:
         return range(first, first + len(getattr(self, subset)))
 
 
-def take_fraction(split: Split, fraction: float) -> Split:
+def take_fraction(split: Split, fraction: float, train_fraction: float = 0) -> Split:
     """Take a class-balanced share of each subset. Every class stays, even if that takes a few more images.
 
     The result has an id of its own, so that nothing cached for the whole split is taken for it, and is never stored.
+    A `train_fraction` other than 0 is the training subset's own share, and leaves the scored images as they are.
     """
+    if train_fraction not in (0, fraction):
+        scored, trained = take_fraction(split, fraction), take_fraction(split, train_fraction)
+        changes = trained.info.model_dump(include={"train_images", "train_objects"})
+        info = scored.info.model_copy(update=changes | {"id": digest([scored.info.id, trained.info.id])})
+        return replace(scored, info=info, train=trained.train, groups={**trained.groups, **scored.groups})
     if fraction == 1:
         return split
     share, classes = Fraction(fraction).limit_denominator(100_000), split.info.classes
@@ -127,7 +133,14 @@ def in_content_order(samples: Sequence[Sample], classes: Sequence[str]) -> list[
     return sorted(samples, key=lambda sample: (_key(sample, ranks), sample.path))
 
 
-def split_id(classes: Sequence[str], subsets: Subsets, tiling: Sequence[int] | None, pixels: Pixels | None) -> str:
+def split_id(
+    classes: Sequence[str],
+    subsets: Subsets,
+    tiling: Sequence[int] | None,
+    pixels: Pixels | None,
+    independent: bool = False,
+    groups_id: str | None = None,
+) -> str:
     """Hash all that can change a run's weights or scores. A feature that a split lacks does not change its id.
 
     Args:
@@ -135,14 +148,17 @@ def split_id(classes: Sequence[str], subsets: Subsets, tiling: Sequence[int] | N
         subsets: The training, validation and any test samples, each in content order.
         tiling: The tiles' size and overlap, if the samples are tiles.
         pixels: How the images are read.
+        independent: As in `SplitInfo`. It decides which images count as one scene, and so every interval.
+        groups_id: Likewise.
 
     Returns:
         The split's id.
     """
     ranks = np.argsort(alphabetical(classes))
     train, val, *test = ([_key(sample, ranks) for sample in samples] for samples in subsets)
-    content = [[name_key(name) for name in classes], train, val, tiling or (), *test]
-    return digest([*content, pixels.model_dump()] if pixels and pixels != Pixels() else content)
+    content: list[object] = [[name_key(name) for name in classes], train, val, tiling or (), *test]
+    content += [pixels.model_dump()] if pixels and pixels != Pixels() else []
+    return digest([*content, [independent, groups_id]] if independent or groups_id else content)
 
 
 def has_details(sample: Sample) -> bool:

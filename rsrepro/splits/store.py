@@ -1,6 +1,6 @@
 """Save, load and verify splits.
 
-splits/NAME/          the current split of that name: info.json, the lists, notes.txt and overlap.jpg
+splits/NAME/          the current split of that name: info.json, the lists, notes.txt, boxes.jpg and overlap.jpg
 splits/_by-id/ID/     every split: info.json, samples.npz (the labels), location.json (where the files were last seen)
 
 A fold is a split like any other, with an id of its own. The split that has the folds keeps only an info.json there.
@@ -25,7 +25,7 @@ from rsrepro.datasets.known import KNOWN
 from rsrepro.datasets.record import Dataset, Region, Sample
 from rsrepro.errors import UserError
 from rsrepro.files import file_sha256, replacing, write_atomically
-from rsrepro.splits.groups import group_numbers, same_bytes, same_source
+from rsrepro.splits.groups import group_numbers, same_bytes
 from rsrepro.splits.info import (
     INFO_FILE,
     SUBSETS,
@@ -36,12 +36,15 @@ from rsrepro.splits.info import (
     split_command,
     split_info,
 )
+from rsrepro.splits.names import same_source
 from rsrepro.splits.split import Split, join_folds
 from rsrepro.utils import OnProgress, indented, silent
 from rsrepro.workspace import Workspace
 
 NOTES_FILE = "notes.txt"
-SHEET_FILE = "overlap.jpg"
+PAIRS_FILE = "overlap.jpg"
+BOXES_FILE = "boxes.jpg"
+SHEET_MARK = b"drawn by rsrepro"  # In a JPEG's comment.
 SAMPLES_FILE = "samples.npz"
 LOCATION_FILE = "location.json"
 DAMAGE_ERRORS = (OSError, ValueError, LookupError, TypeError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error)
@@ -189,12 +192,6 @@ def load_location(workspace: Workspace, split_id: str) -> Location:
         return Location(workspace.root / folders[0], workspace.root / folders[1], hashes)
 
 
-def copy_split(source: Workspace, target: Workspace, split_id: str, *, results_only: bool = False) -> None:
-    from rsrepro.splits import merge
-
-    merge.copy_split(source, target, split_id, results_only=results_only)
-
-
 @contextmanager
 def _reading(file: Path, info: SplitInfo) -> Iterator[None]:
     """Turn any failure to read a stored file into a UserError that says how to restore it."""
@@ -206,18 +203,19 @@ def _reading(file: Path, info: SplitInfo) -> Iterator[None]:
 
 def _our_files(named: Path) -> set[str]:
     """List the files that an earlier split wrote to a name's folder, as its record tells."""
-    record = named / INFO_FILE
+    record, boxes = named / INFO_FILE, named / BOXES_FILE
+    marked = {BOXES_FILE} if boxes.is_file() and SHEET_MARK in boxes.read_bytes()[:1_000] else set()
     if not record.is_file():
-        return set()
+        return marked
     try:
         info = read_info(record)
     except UserError:
         cut_short = b'{\n "id": "'.startswith(record.read_bytes()[:10])  # It begins as our records do.
         lists = (file for name in SUBSETS for file in named.glob(f"**/{name}.txt"))
-        names = {INFO_FILE, NOTES_FILE, SHEET_FILE, *(file.relative_to(named).as_posix() for file in lists)}
-        return names if cut_short else set()
-    sheet = [SHEET_FILE] if info.overlap and info.overlap.pairs else []
-    return {INFO_FILE, NOTES_FILE, *sheet, *list_files(info)}
+        names = {INFO_FILE, NOTES_FILE, PAIRS_FILE, *(file.relative_to(named).as_posix() for file in lists)}
+        return marked | names if cut_short else marked
+    sheet = [PAIRS_FILE] if info.overlap and info.overlap.pairs else []
+    return {INFO_FILE, NOTES_FILE, *marked, *sheet, *list_files(info)}
 
 
 def conflicting_file(named: Path, files: Mapping[str, bytes]) -> Path | None:

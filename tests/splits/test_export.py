@@ -65,7 +65,8 @@ def test_an_export_reads_back_as_the_same_split(tmp_path, workspace, split, expo
 
 
 def test_images_that_other_tools_would_misread_are_exported_as_we_read_them(tmp_path, workspace, split):
-    twelve_bit = put(split.root / "negative image set/deep.png", encoded(np.full((20, 20), 4000, np.uint16), "PNG"))
+    values = np.arange(4000, 4016, dtype=np.uint16)[np.arange(400).reshape(20, 20) % 16]
+    twelve_bit = put(split.root / "negative image set/deep.png", encoded(values, "PNG"))
     export_yolo(workspace, make_split(workspace, "nwpu", split.root).split, tmp_path / "out")
     (copy,) = (tmp_path / "out").rglob("deep.png")
     assert copy.read_bytes() != twelve_bit.read_bytes()

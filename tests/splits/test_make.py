@@ -200,7 +200,7 @@ def test_a_rare_class_and_a_limit_out_of_reach_are_reported(tmp_path, workspace)
 def test_a_class_that_one_group_holds_is_not_called_rare(tmp_path, workspace):
     tiles = [replace(scene, stem=f"a_tile_{scene.stem}", objects=(("dam", 1, 1, 6, 9),)) for scene in SCENES[:3]]
     made = make_split(workspace, "mine", write_voc(tmp_path / "d", tiles + SCENES[3:]))
-    assert "The class dam lies in 3 images that form only 1 group of the same ground" in made.warnings[0]
+    assert "The class dam lies in 3 images that form only 1 group of overlapping images" in made.warnings[0]
 
 
 def test_one_image_cannot_be_split(tmp_path, workspace):

@@ -5,8 +5,8 @@ import pytest
 from rsrepro.datasets.record import Sample
 from rsrepro.datasets.synthetic import write_scenes
 from rsrepro.splits import features
-from rsrepro.splits.groups import same_source
 from rsrepro.splits.make import make_split
+from rsrepro.splits.names import same_source
 from rsrepro.splits.overlap import shared_ground
 from rsrepro.splits.split import take_fraction
 from tests.datasets.layouts import put
@@ -61,7 +61,7 @@ def test_a_split_per_image_counts_and_draws_its_overlap(workspace, copied):
     split = made.split
     leaked = [origin in origins(split.train) for origin in origins(split.val)]
     assert split.info.overlap.val_images == sum(leaked) > 0
-    assert f"{sum(leaked)} of 5 validation images show the same ground" in made.warnings[0]
+    assert f"{sum(leaked)} of 5 validation images overlap" in made.warnings[0]
     assert cv2.imread(str(workspace.splits / "mine/overlap.jpg")).std() > 10
     assert shared_ground(workspace, split, "val", split)[0].tolist() == leaked
     leaked = [origin in origins(take_fraction(split, 0.9).train) for origin in origins(split.val)]
@@ -75,7 +75,7 @@ def test_features_are_cached_and_a_damaged_entry_is_made_again(workspace, copied
     put(entry, entry.read_bytes()[:-9])
     extracted, extract = [], features._extract
     monkeypatch.setattr(features, "_extract", lambda grey: extracted.append(1) or extract(grey))
-    assert make_split(workspace, "mine", copied).split.info == first.info
+    assert make_split(workspace, "mine", copied, name="again").info.id == first.info.id
     assert len(extracted) == 1
 
 
