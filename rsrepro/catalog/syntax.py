@@ -116,6 +116,8 @@ def outline(node: object, names: Mapping[str, str] | None = None) -> object:
 
     Unlike `ast.dump`, it omits the empty fields that each Python adds, and the ways in which each cuts up an f-string.
     """
+    if isinstance(node, ast.FormattedValue) and isinstance(node.format_spec, ast.Constant):
+        node = ast.FormattedValue(node.value, node.conversion, ast.JoinedStr([node.format_spec]))
     if isinstance(node, ast.JoinedStr):
         node = ast.JoinedStr(list(_joined_text(node.values)))
     if isinstance(node, ast.AST):

@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import safetensors
@@ -17,14 +16,9 @@ from rsrepro.metrics.scores import PROTOCOLS
 from rsrepro.records import Record, arrays_checksum, arrays_sha256, read_checksummed
 from rsrepro.runs.analysis import Analyses
 from rsrepro.runs.folder import Analysis, Cost, Progress, Result, RunFolder
+from rsrepro.runs.old_formats import TensorFile, are_weights_intact
 from rsrepro.runs.scenes import SceneFolder
 from rsrepro.studies.request import RunSpec
-
-
-class _Tensors(NamedTuple):
-    sha256: str
-    shapes: dict[str, tuple[int, ...]]
-    note: str
 
 
 def is_plain_file(path: Path) -> bool:
@@ -38,7 +32,7 @@ def checkpoint_steps(folder: RunFolder) -> int | None:
         with suppress(ValueError, LookupError, TypeError):
             note = json.loads(tensors.note)
             steps = int(note["counters"]["steps"])
-            return steps if note.get("run_id") in (None, folder.id) else None  # Format 1 did not name the run.
+            return steps if note.get("run_id") in (None, folder.id) else None
     return None
 
 
@@ -47,22 +41,22 @@ def damaged_files(
 ) -> list[Path]:
     """List those of these weights and detections that are not what the result was made from."""
 
-    def is_whole(path: Path) -> bool:
+    def is_intact(path: Path) -> bool:
         if result.files:
             return file_sha256(path) == result.files.get(path.name)
-        # A format-1 result lists no files, but its scores and its hash of the last weights say much the same.
+        # This result lists no files, but its scores say much the same.
         for protocol in PROTOCOLS:
             if path == folder.detections(protocol):
-                return _is_whole_archive(path) and analyses.detections_match(folder, spec, protocol) is not False
-        return _are_format_1_weights_whole(path, folder, result)
+                return _is_intact_archive(path) and analyses.detections_match(folder, spec, protocol) is not False
+        return are_weights_intact(path, folder, result, _read_tensors)
 
-    return [path for path in paths if not is_whole(path)]
+    return [path for path in paths if not is_intact(path)]
 
 
-def is_whole_small_file(path: Path) -> bool:
+def is_intact_small_file(path: Path) -> bool:
     """Check one of a run's small files: its heat maps, or its record of cost, progress or an analysis."""
     if path.suffix == ".npz":
-        return _is_whole_archive(path)
+        return _is_intact_archive(path)
     kinds: dict[str, type[Record]] = {"cost": Cost, "progress": Progress}
     with suppress(UserError, ValueError):
         return read_checksummed(path, kinds.get(path.stem, Analysis), path.parent.name) is not None
@@ -84,24 +78,13 @@ def whole_scene_files(folder: SceneFolder) -> list[Path] | None:
     return None
 
 
-def _are_format_1_weights_whole(path: Path, folder: RunFolder, result: Result) -> bool:
-    weights = _read_tensors(path)
-    if weights is None:
-        return False
-    if path == folder.weights("strict") or result.best_epoch == len(result.history):
-        return weights.sha256 == result.weights_sha256
-    # The best weights of an earlier epoch have no hash. They can only be compared with whole last weights, by shape.
-    last = _read_tensors(folder.weights("strict"))
-    return last is None or last.sha256 != result.weights_sha256 or last.shapes == weights.shapes
-
-
-def _is_whole_archive(path: Path) -> bool:
+def _is_intact_archive(path: Path) -> bool:
     with suppress(*UNREADABLE_ARRAYS), path.open("rb") as file:
         return bool(dict(np.lib.npyio.NpzFile(file)))  # Reading an array checks its CRC.
     return False
 
 
-def _read_tensors(path: Path) -> _Tensors | None:
+def _read_tensors(path: Path) -> TensorFile | None:
     try:
         with safetensors.safe_open(path, "np") as file:
             names, header = file.keys(), file.metadata() or {}
@@ -111,4 +94,4 @@ def _read_tensors(path: Path) -> _Tensors | None:
     note = header.get("note", "")
     if header.get("sha256") != arrays_checksum(arrays, note):
         return None
-    return _Tensors(arrays_sha256(arrays), {name: array.shape for name, array in arrays.items()}, note)
+    return TensorFile(arrays_sha256(arrays), {name: array.shape for name, array in arrays.items()}, note)

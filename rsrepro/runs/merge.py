@@ -23,8 +23,8 @@ from rsrepro.runs.folder import SCORINGS, Result, RunFolder, list_runs
 from rsrepro.runs.integrity import (
     checkpoint_steps,
     damaged_files,
+    is_intact_small_file,
     is_plain_file,
-    is_whole_small_file,
     whole_scene_files,
 )
 from rsrepro.runs.requests import SavedRequest, request_files
@@ -222,7 +222,7 @@ class _Merger:
 
     def _add_run(self, theirs: RunFolder, ours: RunFolder, spec: RunSpec, result: Result) -> None:
         files = self._large_files(theirs, spec)
-        self._require_whole(theirs, spec, result, files)
+        self._require_intact(theirs, spec, result, files)
         ours.begin(spec)
         _copy(files, ours.path)
         self._merge_derived(theirs, ours, spec)
@@ -235,7 +235,7 @@ class _Merger:
         damaged = _names(damaged_files(ours, spec, result, our_files, self._analyses))
         whole = _names(our_files) - damaged
         files = [path for path in self._large_files(theirs, spec) if path.name not in whole]
-        self._require_whole(theirs, spec, result, files)
+        self._require_intact(theirs, spec, result, files)
         lacks_spec = ours.spec() is None
         if lacks_spec:
             ours.write("spec", spec)
@@ -250,7 +250,7 @@ class _Merger:
         is_damaged = bool(damaged_files(ours, spec, own_result, our_files, self._analyses))
         return is_damaged and _names(our_files) <= _names(self._large_files(theirs, spec))
 
-    def _require_whole(self, theirs: RunFolder, spec: RunSpec, result: Result, files: list[Path]) -> None:
+    def _require_intact(self, theirs: RunFolder, spec: RunSpec, result: Result, files: list[Path]) -> None:
         if damage := damaged_files(theirs, spec, result, files, self._analyses):
             raise _DamagedError(f"{damage[0]} is damaged, or belongs to another run.")
 
@@ -258,8 +258,8 @@ class _Merger:
         """Copy what can be made again from the rest. A damaged one is passed over."""
         heatmaps = () if self._records_only else theirs.path.glob("*-heatmaps.npz")
         paths = [theirs.record_path("cost"), *theirs.analysis_files(), *heatmaps]
-        lacking = [path for path in paths if not is_whole_small_file(ours.path / path.name)]
-        _copy(filter(is_whole_small_file, lacking), ours.path)
+        lacking = [path for path in paths if not is_intact_small_file(ours.path / path.name)]
+        _copy(filter(is_intact_small_file, lacking), ours.path)
         if not self._records_only:
             return
         # Older runs have no replicate scores yet, and a results-only workspace could never compute them.
@@ -297,7 +297,7 @@ def _merge_checkpoint(theirs: RunFolder, ours: RunFolder, spec: RunSpec) -> Merg
     if (own_steps := checkpoint_steps(ours)) is not None and own_steps >= steps:
         return "unfinished"
     ours.begin(spec)
-    _copy([theirs.checkpoint, *filter(is_whole_small_file, [theirs.record_path("progress")])], ours.path)
+    _copy([theirs.checkpoint, *filter(is_intact_small_file, [theirs.record_path("progress")])], ours.path)
     return "checkpoint added"
 
 

@@ -13,6 +13,7 @@ from rsrepro.catalog.spec import Observed
 from rsrepro.errors import UserError
 from rsrepro.records import digest
 from rsrepro.runs.folder import FINAL_STATES, RunFolder, list_runs
+from rsrepro.runs.old_formats import is_same_control
 from rsrepro.studies.request import Request, RowRuns, RunSpec
 from rsrepro.workspace import Workspace
 
@@ -60,11 +61,10 @@ class StoredRuns:
         return digest([spec.id, spec.variant_id]) if spec.id in self._specs else spec.id
 
     def _fits(self, stored: RunSpec, spec: RunSpec) -> bool:
-        """Compare the widths of two controls. One that did not store them is asked for its size instead."""
-        if not (spec.widths and spec.model.observed) or stored.widths:
-            return not spec.widths or spec.widths == stored.widths
-        cost = RunFolder.of(self._workspace, stored.id).cost()
-        return not cost or cost.params_unfused == spec.model.observed.params
+        """Compare the widths of two controls, which `variant_id` leaves out."""
+        if spec.widths and spec.model.observed and not stored.widths:
+            return is_same_control(RunFolder.of(self._workspace, stored.id), spec.model.observed)
+        return not spec.widths or spec.widths == stored.widths
 
     def _work_left(self, spec: RunSpec) -> tuple[bool, bool]:
         folder = RunFolder.of(self._workspace, spec.id)
