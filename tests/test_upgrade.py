@@ -156,7 +156,7 @@ def check_commands(project, finished, commands):
     assert scores(project / "rsrepro-work" / "report") == old_scores
     after = contents(runs)
     assert {path.parent for path in after} == {path.parent for path in before}
-    assert {path: after[path] for path in before} == before
+    assert all(after[path] == content for path, content in before.items() if path.name != "cost.json")  # Timed again.
 
 
 def check_resuming(project, model):

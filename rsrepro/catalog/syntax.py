@@ -67,8 +67,10 @@ def looks_up_names(code: ast.Module) -> bool:
 def acts_on_loading(statement: ast.stmt) -> bool:
     """Tell whether a statement may do more than bind a name when its file is loaded, such as fill a registry."""
     match statement:
-        case ast.ClassDef(decorator_list=[], body=body):
-            return any(acts_on_loading(each) for each in body if not isinstance(each, ast.FunctionDef))
+        case ast.ClassDef(decorator_list=[], body=body, keywords=keywords):
+            methods = [each for each in body if isinstance(each, ast.FunctionDef)]
+            has_hook = keywords or any(method.name == "__init_subclass__" for method in methods)
+            return bool(has_hook) or any(acts_on_loading(each) for each in body if each not in methods)
         case ast.Assign(targets=[ast.Name()]) | ast.AnnAssign(target=ast.Name()) | ast.Expr(value=ast.Constant()):
             return False
         case ast.FunctionDef(decorator_list=[]) | ast.Import() | ast.ImportFrom() | ast.Pass():

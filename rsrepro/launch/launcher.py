@@ -27,6 +27,7 @@ from rsrepro.launch.workload import (
     plan_workload,
     schedule_of,
 )
+from rsrepro.runs.fairness import check_fairness
 from rsrepro.runs.folder import FINAL_STATES, list_runs
 from rsrepro.runs.requests import RunStatus, save_request, statuses, stored_runs
 from rsrepro.splits.store import load_split, verify_content
@@ -175,6 +176,8 @@ class Launcher:
         unfinished = [run for run in statuses(self._workspace, specs) if run.state not in FINAL_STATES]
         for split_id in dict.fromkeys(run.spec.split_id for run in unfinished):
             verify_content(self._workspace, load_split(self._workspace, split_id), self._on_progress)
+        for warning in check_fairness(self._workspace, request, [run.spec for run in unfinished], self._on_progress):
+            self._observer.on_note(warning)
         if own := [run for run in unfinished if run.spec.model.needs_trial and run.spec.variant_id not in self._tried]:
             self._call(tasks.smoke_test_models, self._workspace, _variants(request, own))
         return unfinished

@@ -157,7 +157,7 @@ def train(
 
 
 def measure(channel: Channel, workspace: Workspace, request: Request, device: str) -> None:
-    from rsrepro.launch.measure import measure
+    from rsrepro.training.measure import measure
 
     measure(workspace, request, device, channel.report)
 

@@ -19,6 +19,7 @@ from types import FrameType, MethodType
 from typing import Any, Literal
 
 import cv2
+import numpy as np
 import safetensors.torch
 import torch
 
@@ -91,12 +92,11 @@ class Reads:
             self.files[self._names[place]] = "written"
 
     def _record(self, path: Path, use: Use) -> None:
-        if path not in self._names:
-            # No folder outside the project is named, unless two files could not be told apart without it.
-            near = [path.relative_to(folder) for folder in self._folders if path.is_relative_to(folder)]
-            ends = [*near, *(Path(*path.parts[-count:]) for count in range(1, len(path.parts)))]
-            self._names[path] = next(end.as_posix() for end in ends if end.as_posix() not in self._names.values())
-        name = self._names[path]
+        # A name must hold no folder of this machine, and must still tell the file from the others on any machine.
+        near = (path.relative_to(folder).as_posix() for folder in self._folders if path.is_relative_to(folder))
+        name = self._names[path] = next(near, path.name)
+        if any(other != path and taken == name for other, taken in self._names.items()):
+            raise UserError(f"it reads two files that are called {name}, which a run cannot tell apart. Rename one.")
         if use == "open" and path.is_file():
             self.files[name] = self._keep(path.read_bytes())
         else:
@@ -146,9 +146,10 @@ def watch_reads() -> None:
     """Wrap the functions that read, once for this process. They act as before for all but a user's code."""
     owner: object
     builtins.open = io.open = _Redirected(io.open, "open")  # type: ignore[assignment]
-    # These read outside Python, where the audit hook sees nothing.
+    # These do not call `open`, or not by its name.
     for owner, name in (
         (cv2, "imread"),
+        *((np, name) for name in ("fromfile", "genfromtxt", "loadtxt")),
         (safetensors, "safe_open"),
         (safetensors.torch, "safe_open"),
         (torch.jit, "load"),
@@ -208,7 +209,9 @@ class _Redirected:
         return self if instance is None or self._use == "open" else MethodType(self, instance)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        if not arguments and (key := next((key for key in ("file", "filename", "f", "path") if key in keywords), "")):
+        if not arguments and (
+            key := next((key for key in ("file", "filename", "fname", "f", "path") if key in keywords), "")
+        ):
             arguments = (keywords.pop(key),)
         reads, between = _caller(sys._getframe(1))
         if reads and arguments and isinstance(arguments[0], str | bytes | os.PathLike):

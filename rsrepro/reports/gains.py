@@ -159,7 +159,7 @@ def _resampled(experiment: Experiment, model: str, dataset: str) -> dict[int, Re
 def _scenes(runs: Sequence[Resampled]) -> int:
     """Count the scenes that the mAP of runs on one set of images rests on."""
     # Without labels, an older run knows only how many scenes hold each class.
-    by_class = runs[0].analysis.class_scenes
+    by_class = next(filter(None, (run.supplement.class_scenes for run in runs)), runs[0].analysis.class_scenes)
     # A class that no run ever finds scores zero in every draw, so its rarity adds no noise.
     found = {index for run in runs for index, curve in enumerate(run.analysis.precision) if curve and any(curve)}
     return effective_scenes(runs[0].analysis.scenes, (n for index, n in enumerate(by_class) if index in found))

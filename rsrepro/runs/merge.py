@@ -29,6 +29,7 @@ from rsrepro.runs.integrity import (
 )
 from rsrepro.runs.requests import SavedRequest, request_files
 from rsrepro.runs.scenes import SceneFolder
+from rsrepro.runs.supplement import Supplements
 from rsrepro.runs.tries import TRIES_FILE, carry_tries
 from rsrepro.splits.info import list_splits
 from rsrepro.splits.merge import copy_split, other_split_note
@@ -125,6 +126,7 @@ class _Merger:
         self._source, self._target, self._with_detections = source, target, with_detections
         self._records_only = target.is_results_only
         self._analyses = Analyses(source if self._records_only else target)  # Whichever has the labels.
+        self._supplements = Supplements(source)
         self._split_problems: dict[str, str | None] = {}
         self._own_splits = []
         with suppress(UserError):  # The merge may be what mends a damaged one.
@@ -260,6 +262,7 @@ class _Merger:
         paths = [theirs.record_path("cost"), *theirs.analysis_files(), *heatmaps]
         lacking = [path for path in paths if not is_intact_small_file(ours.path / path.name)]
         _copy(filter(is_intact_small_file, lacking), ours.path)
+        self._supplements.copy(theirs, ours, spec)
         if not self._records_only:
             return
         # Older runs have no replicate scores yet, and a results-only workspace could never compute them.

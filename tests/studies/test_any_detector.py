@@ -110,14 +110,14 @@ def test_a_custom_head_on_yolov10n_beside_a_recipe_of_its_own():
     assert len({folder.spec().cohort_id for folder in list_runs(Workspace.open("rsrepro-work"))}) == 1
 
 
-def test_pretrained_yolov8s_with_a_control(stock_checkpoint):  # noqa: F811
+def test_pretrained_yolov8s_with_a_module_but_no_control(stock_checkpoint):  # noqa: F811
     shutil.copy(stock_checkpoint("yolov8s").stripped, "yolov8s.pt")
-    runs = train("ablate", "--study", write("baseline: yolov8s\nweights: yolov8s.pt\nmodules: [brfm]\ncontrol: true"))
-    assert float(runs["yolov8s+control"]["gflops"]) == pytest.approx(float(runs["yolov8s+brfm"]["gflops"]), rel=0.03)
+    study = "baseline: yolov8s\nweights: yolov8s.pt\nmodules: [brfm]\n"
+    with pytest.raises(UserError, match="`control` cannot be used with `weights`"):
+        api.ablate(write(study + "control: true"), seeds=1)
+    train("ablate", "--study", write(study))
     results = {folder.spec().model.name: folder.result() for folder in list_runs(Workspace.open("rsrepro-work"))}
-    shares = [results[name].transferred_share for name in ("yolov8s", "yolov8s+brfm", "yolov8s+control")]
-    assert 1 >= shares[0] > 0.99 > shares[1] > shares[2]
-    assert "control" in table(2)
+    assert 1 >= results["yolov8s"].transferred_share > 0.99 > results["yolov8s+brfm"].transferred_share
 
 
 def specs(text, **choices):

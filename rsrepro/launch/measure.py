@@ -1,3 +1,0 @@
-from rsrepro.training.measure import measure
-
-__all__ = ["measure"]
