@@ -30,13 +30,16 @@ def models(paper: AnyPath | None = None, *, on_progress: OnProgress = silent) ->
     return list_models(None if paper is None else str(paper), on_progress)
 
 
-def layers(model: str, *, study: AnyPath | None = None, code: Sequence[AnyPath] = ()) -> list[LayerCost]:
+def layers(
+    model: str, *, study: AnyPath | None = None, code: Sequence[AnyPath] = (), fork: AnyPath | None = None
+) -> list[LayerCost]:
     """List a model's layers, each with its inputs, output shape, parameters and GFLOPs for 20 classes at 640 px.
 
     Args:
         model: A name such as yolo11n+p2, or a model YAML.
         study: The study whose baseline, modules and files the name may use.
         code: The Python files that hold a model YAML's own classes.
+        fork: The fork of Ultralytics that builds a model YAML.
     """
     from rsrepro.catalog.names import resolve_model
     from rsrepro.models.listing import list_layers
@@ -44,7 +47,8 @@ def layers(model: str, *, study: AnyPath | None = None, code: Sequence[AnyPath] 
 
     loaded = None if study is None else load_study(str(study))
     custom, baseline = (loaded.custom, loaded.models[loaded.baseline]) if loaded else ((), None)
-    return list_layers(resolve_model(model, custom, baseline, code=[Path(each).expanduser() for each in code]))
+    files = [Path(each).expanduser() for each in code]
+    return list_layers(resolve_model(model, custom, baseline, code=files, fork=Path(fork) if fork else None))
 
 
 def audit(paper: AnyPath, *, on_progress: OnProgress = silent) -> list[Finding]:

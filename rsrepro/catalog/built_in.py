@@ -11,7 +11,7 @@ from rsrepro.errors import UserError
 Slot = Literal["downsample", "block", "top_down", "bottom_up", "pre_head", "head", "box_loss", "class_loss", "assigner"]
 """The named parts of a baseline that a module can replace."""
 
-Edit = Literal[Slot, "replace", "insert_after", "p2", "no-p5", "width", "recipe"]
+Edit = Literal[Slot, "replace", "insert_after", "p2", "no-p5", "width", "recipe", "stock_loss"]
 """Everything that a module can do to a baseline."""
 
 Site = Literal["backbone", "top_down", "bottom_up"]
@@ -199,7 +199,10 @@ COMPARISON_MODELS = (
 ENTRIES = (BASELINE, *_PAPER_MODULES, *READY_MADE, *COMPARISON_MODELS)
 """The papers' models, and every built-in module."""
 
-BUILT_IN = {name: entry for entry in (*BASELINES.values(), *ENTRIES) for name in (entry.name, *entry.aliases)}
+STOCK_LOSS = Entry("stock-loss", "stock loss", "stock", "", "stock_loss")
+"""Gives a fork's row the loss of the stock rows."""
+
+BUILT_IN = {name: each for each in (*BASELINES.values(), *ENTRIES, STOCK_LOSS) for name in (each.name, *each.aliases)}
 """Every built-in entry, by its name and by each of its aliases."""
 
 _OMITTED = (

@@ -10,12 +10,24 @@ from rsrepro.catalog.built_in import (
     BASELINES,
     ENTRIES,
     FULL_MODELS,
+    LOSS_SLOTS,
     READY_MADE,
+    STOCK_LOSS,
     Edit,
     Entry,
     find_entries,
 )
-from rsrepro.catalog.spec import Custom, ModelSpec, UserYaml, Variant, canonical_name, name_of_file, read_user_yaml
+from rsrepro.catalog.fork import read_fork_yaml
+from rsrepro.catalog.spec import (
+    Custom,
+    ForkYaml,
+    ModelSpec,
+    UserYaml,
+    Variant,
+    canonical_name,
+    name_of_file,
+    read_user_yaml,
+)
 from rsrepro.catalog.yaml_config import local_file, read_config
 from rsrepro.errors import UserError
 
@@ -41,6 +53,7 @@ def resolve_model(
     baseline: ModelSpec | None = None,
     folder: Path = Path(),
     code: Sequence[Path] = (),
+    fork: Path | None = None,
 ) -> ModelSpec:
     """Find the model that a name such as `yolo11s+fapd+p2` means.
 
@@ -50,6 +63,7 @@ def resolve_model(
         baseline: The model that the modules are added to, where `name` has no network. The default is YOLOv8n.
         folder: Where a model file is looked for, before those that Ultralytics ships.
         code: The Python files that hold a model file's own classes.
+        fork: The fork that builds a model file. A file, or any of `code`, that lies in a fork implies that one.
 
     Returns:
         The model, with the content of every file of the user's that it needs. None of that code is run.
@@ -61,7 +75,9 @@ def resolve_model(
     for index, word in enumerate(words):
         if word.lower().endswith((".yaml", ".yml")):
             words[index] = key = name_of_file(word).lower()
-            if key not in own:
+            if in_fork := read_fork_yaml(word, folder, code, fork, own):
+                words[index], own[in_fork.name] = in_fork.name, in_fork
+            elif key not in own:
                 own[key] = read_user_yaml(word, folder, code)
             elif local_file(word, folder) and not _is_read_from(own[key], word, folder):
                 raise UserError(f"{word} and a different model would both be called {key}. Rename the file.")
@@ -89,6 +105,14 @@ def combine(entries: Sequence[Entry], own: Mapping[str, Custom], name: str) -> M
         raise UserError(f"'{name}' joins two whole networks. Name one, then its modules, as in yolov8n+fapd+sdde.")
     if network_edits and not network.is_yaml:
         raise UserError(f"'{name}': only Ultralytics' models and model files take modules, and not {network.name}.")
+    if isinstance(own.get(network.name), ForkYaml):
+        if edits := [module.name for module in network_edits if module.edit not in (*LOSS_SLOTS, "stock_loss")]:
+            raise UserError(
+                f"'{name}': {edits[0]} changes layers, and those of a fork's row are built by the fork. "
+                "Such a row takes losses and recipe changes. Put any other change into a model file of the fork."
+            )
+    elif STOCK_LOSS in modules:
+        raise UserError(f"'{name}': {network.name} has the stock loss already. Only a fork's row takes +stock-loss.")
     for first, second in combinations(modules, 2):
         if first.name == second.name:
             raise UserError(f"'{name}' includes {first.name} twice.")

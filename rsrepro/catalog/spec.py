@@ -13,6 +13,7 @@ from rsrepro.catalog.built_in import (
     BASELINE,
     BASELINES,
     BUILT_IN,
+    LOSS_SLOTS,
     READY_MADE,
     SITES,
     Edit,
@@ -118,6 +119,7 @@ class UserYaml(CustomPart):
 
     config: dict[str, Any]
     classes: tuple[UserCode, ...] = ()
+    guesses_arguments: bool = True  # Runs of formats 1 and 2 take the likelier of two readings of a row.
 
     def entry(self) -> Entry:
         return Entry(self.name, self.label, "own", f"{self.name.removesuffix('.yaml')}.yaml")
@@ -139,6 +141,37 @@ class UserYaml(CustomPart):
         return bool(self.built_in()) or (not self.classes and is_shipped(self.name, self.config))
 
 
+class ForkUse(Record):
+    """What running a fork's row once has shown."""
+
+    archive: str  # The fork that was run.
+    digest: str  # Of the part of it that the row uses.
+    definitions: dict[str, tuple[str, ...]]  # That part's classes and functions, by file.
+    definitions_digest: str  # Of their text alone, which can be compared without running anything.
+    channels_last: bool  # Whether its code works in that memory layout, which is faster.
+    lines: tuple[str, ...]  # What comes from the fork, and then how that differs from a stock row.
+
+
+class ForkYaml(CustomPart):
+    """A network from a model YAML that a fork's own code builds and runs."""
+
+    fork_name: str
+    archive: str = Field(pattern="^[0-9a-f]{64}$")  # The SHA-256 of the fork's packed source.
+    file_name: str  # As the user gave it, since the fork reads the scale from it.
+    scale: str  # The letter which that name has, and the file's own name has not.
+    text: str
+    # Not stored: the workspace keeps a copy of the archive.
+    packed: bytes | None = Field(None, exclude=True, repr=False)
+    package: Path | None = Field(None, exclude=True)
+
+    def entry(self) -> Entry:
+        return Entry(self.name, self.label, "own", f"{self.name.removesuffix('.yaml')}.yaml")
+
+    def identity(self) -> object:
+        """Cover the whole fork. A run's id has `ForkUse.digest` in the place of this."""
+        return [self.archive, self.file_name, self.text]
+
+
 class Control(CustomPart):
     """A module that widens the baseline until it has the FLOPs of another model."""
 
@@ -152,7 +185,7 @@ class Control(CustomPart):
         return ["width", self.of.network_identity()]
 
 
-Custom = UserBlock | UserYaml | Variant | RecipeChange | Control
+Custom = UserBlock | UserYaml | ForkYaml | Variant | RecipeChange | Control
 
 
 class Weights(Record):
@@ -170,6 +203,8 @@ class Observed(Record):
     files: dict[str, str] = Field(default_factory=dict)
     variables: dict[str, str | None] = Field(default_factory=dict)  # Of the environment. A SHA-256, or None if unset.
     widths: dict[str, int] = Field(default_factory=dict)  # A control's, by layer.
+    fork: ForkUse | None = None
+    is_scheduled: bool = False  # Its code has a set_epoch, which runs of formats 1 and 2 never called.
     params: int = 0  # As it is trained.
     by: str = ""  # A hash of the code of ours that built it.
 
@@ -219,6 +254,23 @@ class ModelSpec(Record):
         return next((part for part in self.custom if isinstance(part, Control)), None)
 
     @property
+    def fork(self) -> ForkYaml | None:
+        return next((part for part in self.custom if isinstance(part, ForkYaml)), None)
+
+    @property
+    def fork_use(self) -> ForkUse | None:
+        return self.observed.fork if self.observed else None
+
+    @property
+    def fork_has_changed(self) -> bool:
+        """Say whether its fork has been edited since the row was last run, perhaps in a way that does not matter."""
+        return bool(self.fork and self.fork_use and self.fork.archive != self.fork_use.archive)
+
+    @property
+    def has_fork_loss(self) -> bool:
+        return bool(self.fork) and not any(module.edit in (*LOSS_SLOTS, "stock_loss") for module in self.modules)
+
+    @property
     def label(self) -> str:
         if self.control:
             return self.control.label
@@ -247,6 +299,8 @@ class ModelSpec(Record):
         """Name the loss on horizontal boxes. Empty for a network that is not one of Ultralytics' YOLOs."""
         if module := self.module("box_loss"):
             return module.label
+        if self.has_fork_loss:
+            return "the fork's"
         return "CIoU" if self.network.is_yaml and "rtdetr" not in self.network.name else ""
 
     @property
@@ -259,7 +313,7 @@ class ModelSpec(Record):
     @property
     def needs_observing(self) -> bool:
         """Say whether its runs' ids depend on what only running it can tell."""
-        return bool(self.control or self.user_code())
+        return bool(self.control or self.fork or self.user_code())
 
     def module(self, edit: Edit) -> Entry | None:
         """Return its first module that makes this kind of edit."""
@@ -283,9 +337,13 @@ class ModelSpec(Record):
             part = own.get(entry.name)
             if same := part.built_in() if part else entry:
                 built_in.append(same)
+            elif isinstance(part, ForkYaml) and self.fork_use:
+                details.append(self.fork_use.digest)
             elif part and not isinstance(part, RecipeChange):
                 details.append(digest(part.identity()))
-        details = [*sorted(details, key=str), *self.revisions, *(self.observed.reads if self.observed else ())]
+        details = [*sorted(details, key=str), *self.revisions]
+        if self.observed:
+            details += [*self.observed.reads, *["set_epoch"] * self.observed.is_scheduled]
         if self.weights:
             details.append(["weights", self.weights.sha256])
         name = canonical_name(sorted(built_in, key=lambda entry: (bool(entry.edit), entry.name)))
@@ -347,4 +405,5 @@ def read_user_yaml(reference: str, folder: Path, code: Sequence[Path] = ()) -> U
                 "Name the Python file that defines it with --code, or under `code` in a study."
             )
     label = f"{name} (scale {config['scale']})" if scale_is_assumed(reference, folder) else name
-    return UserYaml(name=name.lower(), label=label, config=config, classes=tuple(filter(None, classes.values())))
+    own = tuple(filter(None, classes.values()))
+    return UserYaml(name=name.lower(), label=label, config=config, classes=own, guesses_arguments=False)

@@ -53,6 +53,22 @@ def is_shipped(name: str, config: dict[str, Any]) -> bool:
     return False
 
 
+def is_shipped_name(name: str) -> bool:
+    with suppress(UserError):
+        return bool(_find(name, folder=None))
+    return False
+
+
+def read_layers_file(path: Path) -> dict[str, Any]:
+    """Read a file's text values, and refuse one that is too large or is no model file."""
+    content = read_yaml(path, unique_keys=False)
+    for section in _SECTIONS:
+        layers = content.get(section) if isinstance(content, dict) else None
+        if not isinstance(layers, list) or not layers:
+            raise UserError(f"{path} is not an Ultralytics model file: it has no list of layers under '{section}'.")
+    return content
+
+
 def scale_is_assumed(reference: str, folder: Path | None) -> bool:
     """Say whether a file offers several scales, and neither its name nor its content chooses one."""
     config = _load(_find(reference, folder))
@@ -70,11 +86,7 @@ def stock_layers() -> frozenset[str]:
 
 def _load(path: Path) -> dict[str, Any]:
     """Read a model file, with its variables filled in and its values typed."""
-    content = read_yaml(path, unique_keys=False)
-    for section in _SECTIONS:
-        layers = content.get(section) if isinstance(content, dict) else None
-        if not isinstance(layers, list) or not layers:
-            raise UserError(f"{path} is not an Ultralytics model file: it has no list of layers under '{section}'.")
+    content = read_layers_file(path)
     variables = {key: value for key, value in content.items() if key not in _NOT_VARIABLES}
     with within(f"{path}, with its variables filled in"):
         sections = written_out({section: _filled_in(content[section], variables) for section in _SECTIONS})

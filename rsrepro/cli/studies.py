@@ -35,14 +35,17 @@ def models(
     code: Annotated[
         list[Path] | None, typer.Option(metavar="FILE", help="For --layers: a file with a model YAML's own classes.")
     ] = None,
+    fork: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="For --layers: the fork of Ultralytics that builds the YAML.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list instead of a table.")] = False,
 ) -> None:
     """List the models with their measured and published sizes, or the layers of one model."""
     if layers is not None:
-        _print_layers(api.layers(layers, study=paper, code=code or ()), as_json)
+        _print_layers(api.layers(layers, study=paper, code=code or (), fork=fork), as_json)
         return
-    if code:
-        raise UserError("--code goes with --layers. A study names its files under `code`.")
+    if code or fork:
+        raise UserError("--code and --fork go with --layers. A study names them under `code` and `fork`.")
     with progress_bar() as on_progress:
         listed = api.models(paper, on_progress=on_progress)
     if as_json:

@@ -18,6 +18,7 @@ from rsrepro.catalog.spec import ModelSpec, Observed
 from rsrepro.launch.workload import ModelProfile
 from rsrepro.models.build import build_detector, control_widths
 from rsrepro.models.detector import Detector, Targets, place
+from rsrepro.models.fork.observe import observe_fork
 from rsrepro.models.fuse import fused
 from rsrepro.models.inference import resized_size
 from rsrepro.models.isolation import checked
@@ -31,7 +32,7 @@ from rsrepro.studies.recipe import Recipe
 from rsrepro.studies.request import RunSpec
 from rsrepro.training.batches import Batches
 from rsrepro.training.cuda_graphs import CudaStream
-from rsrepro.training.epochs import set_epoch
+from rsrepro.training.epochs import epoch_methods, set_epoch
 from rsrepro.training.fast_path import TrainingPath, choose_path
 from rsrepro.training.job import Resources
 from rsrepro.training.kernels import KERNELS, kernel_fault
@@ -81,10 +82,11 @@ def observe(workspace: Workspace, spec: RunSpec, split: SplitInfo) -> Observed:
     """Smoke-test a model, and return what its code reads and, for a control, its widths."""
     with recording(workspace, spec.model) as reads:
         model = spec.model.model_copy(update={"observed": None})
-        found = Observed(widths=control_widths(model, len(split.classes), spec.recipe), by=builder_digest())
+        widths = control_widths(model, len(split.classes), spec.recipe)
+        found = Observed(widths=widths, fork=model.fork and observe_fork(model, spec.recipe), by=builder_digest())
         detector = _try_a_step(workspace, spec, model.model_copy(update={"observed": found}), split)
     more = {"files": reads.files, "variables": reads.variables, "params": count_params(detector)}
-    return found.model_copy(update=more)
+    return found.model_copy(update=more | {"is_scheduled": bool(epoch_methods(detector))})
 
 
 def smoke_test(workspace: Workspace, spec: RunSpec, split: SplitInfo) -> None:

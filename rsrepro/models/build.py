@@ -23,6 +23,7 @@ from rsrepro.models._ultralytics import inherits, modules
 from rsrepro.models.detector import Detector
 from rsrepro.models.detr import DetrDetector
 from rsrepro.models.edits import Editor, LayerInfo
+from rsrepro.models.fork.detector import fork_detector
 from rsrepro.models.freeze import freeze
 from rsrepro.models.graph import IMAGES, Layer, LayerGraph, MapShape, Shape, YamlRow, gather, maps_in, read_layers
 from rsrepro.models.isolation import PatchGuard, forked_generators, load_user_code, wrap_user_errors
@@ -61,7 +62,13 @@ def build_detector(spec: ModelSpec, num_classes: int, recipe: Recipe) -> Detecto
             f"The definition of {listed(changed)} has changed since this run of {spec.name} was planned. "
             "Train it again, or use the version of rsrepro that planned it."
         )
-    if not spec.network.is_yaml:
+    detector: Detector
+    if spec.fork:
+        with PatchGuard(spec) as guard:
+            detector = fork_detector(
+                spec, num_classes, recipe, _Builder(spec, num_classes, recipe, guard).make_losses()
+            )
+    elif not spec.network.is_yaml:
         if spec.oriented:
             raise UserError(f"{spec.network.label} cannot detect rotated boxes. Make a split without --oriented.")
         detector = pkgutil.resolve_name(spec.network.source)(num_classes, recipe, **spec.network.options)
@@ -135,18 +142,24 @@ class _Builder:
     def __init__(self, spec: ModelSpec, num_classes: int, recipe: Recipe, guard: PatchGuard) -> None:
         self._spec, self._recipe, self._num_classes = spec, recipe, num_classes
         self._user_modules: dict[str, Callable[..., Any]] = {}  # By the module's name.
-        config, yaml_classes = None, {}
+        config, yaml_classes, guesses = None, {}, False
         for part in spec.custom:
             if isinstance(part, UserBlock):
                 with self._wrap_errors(part.entry(), "could not be loaded"):
                     self._user_modules[part.name] = load_user_code(part, guard)
             elif isinstance(part, UserYaml):
-                config = part.config
+                config, guesses = part.config, part.guesses_arguments
                 for code in part.classes:
                     with self._wrap_errors(None, f"could not load {code.attribute}"):
                         yaml_classes[code.attribute] = load_user_code(code, guard)
         guard.check()
-        self.parser = Parser(config or read_config(self._spec.network.source, folder=None), num_classes, yaml_classes)
+        if not spec.fork:  # A fork has its own parser, and takes only the losses from here.
+            config = config or read_config(spec.network.source, folder=None)
+            self.parser = Parser(config, num_classes, yaml_classes, guesses=guesses)
+
+    def make_losses(self) -> dict[str, Any]:
+        """Make the modules that replace parts of the loss, by slot."""
+        return {slot: self._make_loss(entry) for slot in LOSS_SLOTS if (entry := self._spec.module(slot))}
 
     def build_detector(self, layers: Sequence[Layer]) -> Detector:
         """Make all the layers, of which the last is the head, and join them with the losses into a detector."""
@@ -157,7 +170,7 @@ class _Builder:
             levels = maps_in(gather(head_layer.sources, shapes))
             head = self._make_head(head_layer.row, levels)
             body = LayerGraph(layers, made, int(max(level.stride for level in levels)))
-            losses = {str(slot): self._make_loss(entry) for slot in LOSS_SLOTS if (entry := self._spec.module(slot))}
+            losses = self.make_losses()
             if not inherits(type(head), "RTDETRDecoder"):
                 return yolo_detector(body, head, self._recipe, **losses)
             if others := [slot for slot in losses if slot != "box_loss"]:

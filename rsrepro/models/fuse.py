@@ -9,6 +9,7 @@ from torch import nn
 
 from rsrepro.models._ultralytics import inherits, modules, torch_utils
 from rsrepro.models.detector import Detector, is_known
+from rsrepro.models.fork.detector import ForkDetector
 from rsrepro.models.merging import merge_own_blocks
 
 AnyDetector = TypeVar("AnyDetector", bound=Detector)
@@ -26,6 +27,9 @@ def fused(detector: AnyDetector, *, own_merges: bool = True) -> AnyDetector:
         own_merges: False does not ask a user's blocks to merge themselves, which is how formats 1 and 2 counted.
     """
     detector = copy.deepcopy(detector).eval()
+    if isinstance(detector, ForkDetector):
+        detector.fuse()
+        return detector.eval()
     if own_merges:
         detector = merge_own_blocks(detector)
     _fuse(detector, by_name=not own_merges)

@@ -60,7 +60,7 @@ def _attribute(owner: object, name: str) -> tuple[Callable[[], Any], Callable[[A
 
 
 # Each global setting, with the functions that read and write it.
-_SETTINGS: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
+SETTINGS: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
     "the seed": (torch.initial_seed, torch.manual_seed),
     "torch's default dtype": (torch.get_default_dtype, torch.set_default_dtype),
     "torch's default device": (torch.get_default_device, lambda _: torch.set_default_device(None)),
@@ -193,7 +193,7 @@ class PatchGuard:
 
     def __init__(self, model: ModelSpec | None = None) -> None:
         self._model = model
-        self._is_on = model is None or any(code.is_guarded for code in model.user_code())
+        self._is_on = model is None or bool(model.fork) or any(code.is_guarded for code in model.user_code())
         if self._is_on:
             watch_reads()  # Before the snapshot, in which it would look like a patch.
         self._modules: set[str] = set()
@@ -206,7 +206,7 @@ class PatchGuard:
         self._imported_before = set(self._modules)
 
     def __enter__(self) -> Self:
-        self._settings = {name: read() for name, (read, _) in _SETTINGS.items()} if self._is_on else {}
+        self._settings = {name: read() for name, (read, _) in SETTINGS.items()} if self._is_on else {}
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -256,7 +256,7 @@ class PatchGuard:
     def _undo(self) -> Iterator[str]:
         """Restore everything that differs from the snapshot, and yield the name of each."""
         for name, value in self._settings.items():
-            read, write = _SETTINGS[name]
+            read, write = SETTINGS[name]
             if read() != value:
                 write(value)
                 yield name
@@ -321,7 +321,7 @@ def _is_patch(key: str, old: object, new: object) -> bool:
     """Tell a patch from what the libraries do to themselves: they fill caches, and wrap functions on first use."""
     if key == "legacy" or isinstance(new, ModuleType):  # Ultralytics' parser sets `legacy` on its heads.
         return False
-    if key.startswith("_") and not (callable(new) or callable(old)):
+    if key.startswith("_") and (old is None or not (callable(new) or callable(old))):
         return False
     origin = getattr(getattr(new, "__func__", new), "__globals__", {}).get("__name__", "")
     return not origin.startswith(_SELF_PATCHING)

@@ -2,10 +2,9 @@
 
 import copy
 import inspect
-import re
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FunctionType
 from typing import Any
 
@@ -18,14 +17,17 @@ from rsrepro.models.graph import MapShape, Shape, YamlRow
 
 # The parser chooses a layer's arguments by its name, so a user's class is parsed under one of these names.
 _C1_C2_AND_REPEATS, _C1_AND_C2, _ONLY_C1, _NO_CHANNELS = "C2f", "GhostConv", "AIFI", "Unlisted"
-_CHANNELS_NAME = re.compile(r"^(c\d?|n?c_?in|in_?c|inp\w*|nc|width)$|ch|dim|plane|feat|filter", re.IGNORECASE)
+_RULES = {("c1", "c2", "n"): _C1_C2_AND_REPEATS, ("c1", "c2"): _C1_AND_C2, ("c1",): _ONLY_C1, (): _NO_CHANNELS}
 _WITHOUT_RULE = {"Conv2", "RepConv", "RepVGGDW"}  # The parser knows these names, but gives them no channels.
 
 
 class Parser:
     """Ultralytics' parser for the rows of one YAML. It makes them one at a time, so each can follow any width."""
 
-    def __init__(self, config: Mapping[str, Any], num_classes: int, user_classes: Mapping[str, Any]) -> None:
+    def __init__(
+        self, config: Mapping[str, Any], num_classes: int, user_classes: Mapping[str, Any], *, guesses: bool = False
+    ) -> None:
+        self._guesses = guesses  # See `UserYaml.guesses_arguments`.
         self.config, self.num_classes, self.user_classes = config, num_classes, user_classes
         unscaled: Any = config.get("depth_multiple", 1.0), config.get("width_multiple", 1.0), float("inf")
         scaling = config["scales"][config["scale"]] if config["scales"] else unscaled
@@ -48,8 +50,7 @@ class Parser:
         first = row.arguments[0] if row.arguments else None
         if type(first) is not int or not isinstance(output, MapShape):
             return 0
-        user_class = self.user_classes.get(row.name)
-        if user_class and _argument_rule(user_class, row) in (_ONLY_C1, _NO_CHANNELS):
+        if row.name in self.user_classes and self._rule(row) in (_ONLY_C1, _NO_CHANNELS):
             return 0
         scaled = ops.make_divisible(min(first, self._max_channels) * self._width, 8)
         return first if first >= 8 and scaled == output.channels else 0
@@ -61,7 +62,8 @@ class Parser:
         name, arguments, width = row.name, copy.deepcopy(list(row.arguments)), row.width
         parse_model, inherits_rule = tasks.parse_model, True
         if user_class := self.user_classes.get(name):
-            name, inherits_rule = _argument_rule(user_class, row), bool(_stock_parent(user_class))
+            name = self._rule(row)
+            inherits_rule = name == _stock_parent(user_class)
             if name in (_C1_C2_AND_REPEATS, _C1_AND_C2) and not arguments:  # With no width given, it keeps its input's.
                 arguments, width = [channels], channels
             # The parser finds classes in its globals. This is its own code with other globals, so nothing is patched.
@@ -104,6 +106,16 @@ class Parser:
         if modules.Conv.default_act is ours:  # Anything else is a user's patch, which is left for PatchGuard to find.
             modules.Conv.default_act = default
 
+    def _rule(self, row: YamlRow) -> str:
+        """Name the Ultralytics layer whose arguments a user's class gets. The YAML's key `takes` may state that."""
+        stated = self.config.get("takes") or {}
+        if isinstance(stated, dict) and row.name not in stated:
+            return _rule_of(self.user_classes[row.name], row, self._guesses)
+        for words, rule in _RULES.items():
+            if isinstance(stated, dict) and stated[row.name] == list(words):
+                return rule
+        raise UserError(f"`takes` must give {row.name} one of [], [c1], [c1, c2] and [c1, c2, n]")
+
     def _own_convs(self) -> list[Any]:
         """Find a fork's copies of Conv. Each model loads the user's files anew, so no other model has them."""
         packages = {getattr(each, "__module__", "").partition(".")[0] for each in self.user_classes.values()}
@@ -112,41 +124,44 @@ class Parser:
         return [conv for conv in found if conv is not modules.Conv and "default_act" in getattr(conv, "__dict__", ())]
 
 
-def _argument_rule(user_class: Any, row: YamlRow) -> str:
-    """Name the Ultralytics layer whose arguments a user's class gets."""
+def _rule_of(user_class: Any, row: YamlRow, guesses: bool) -> str:
+    """Name the Ultralytics layer whose arguments a user's class gets, or refuse a row that has two readings."""
     if parent := _stock_parent(user_class):
         return parent
-    parameters = inspect.signature(user_class).parameters.values()
-    positional = [each for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
-    names = [parameter.name for parameter in positional]
-    if names[:3] == ["c1", "c2", "n"]:
-        return _C1_C2_AND_REPEATS
-    if names[:2] == ["c1", "c2"]:
-        return _C1_AND_C2
-    if not names or names[0] == "dimension":  # Forks model their joins and space-to-depth layers on Concat.
+    signature = inspect.signature(user_class)
+    names = tuple(name for name, each in signature.parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD)
+    if names[:2] == ("c1", "c2"):
+        return _RULES.get(names[:3], _C1_AND_C2)
+    if not names:
         return _NO_CHANNELS
-    # SimAM(e_lambda=1e-4) takes no channels, nor does SpatialAttention(kernel_size=7) if its row gives the kernel.
-    default = positional[0].default
-    has_room = len(row.arguments) < len(positional) or any(each.kind == each.VAR_POSITIONAL for each in parameters)
-    if not isinstance(default, float) and (has_room or default is inspect.Parameter.empty):
-        if _is_an_option(positional[0]):
-            raise UserError(
-                f"its {names[0]} would be given the input's channels. Write all of its arguments in the row, "
-                "or put a parameter for the channels first"
-            )
-        return _ONLY_C1
-    # Many forks write the width in every row, and drop it in their parser.
-    if row.arguments and type(first := row.arguments[0]) is int and first >= 16 and first % 8 == 0:
-        raise UserError(f"its {names[0]} would be {first}, which looks like a width. Remove that from the row")
-    return _NO_CHANNELS
+    given, default = list(row.arguments), signature.parameters[names[0]].default
+    with_channels = _fits(signature, ["c1", *given]) and not isinstance(default, bool | float | str)
+    if guesses:
+        return _ONLY_C1 if with_channels and names[0] != "dimension" else _NO_CHANNELS
+    # Forks scale such a number, pass it on or drop it, each by a rule of its own.
+    has_width = any(type(each) is int and each >= 16 and each % 8 == 0 for each in given)
+    if not has_width and not (with_channels and _fits(signature, given)):
+        return _ONLY_C1 if with_channels else _NO_CHANNELS
+    calls = {"[]": given, "[c1]": ["channels", *given]}
+    if has_width and type(given[0]) is int:
+        calls["[c1, c2]"] = ["channels", f"{given[0]} scaled", *given[1:]]
+    readings = [
+        f"  takes: {{{row.name}: {takes}}}  # {row.name}({', '.join(map('{}={}'.format, names, call))})"
+        for takes, call in calls.items()
+        if _fits(signature, call)
+    ]
+    raise UserError(
+        f"the row does not tell what {row.name}({', '.join(names)}) is to be given. If the class is in a fork, give "
+        "--fork. Otherwise remove any width that the class does not take from the row, and say what comes before the "
+        "row's arguments, in a line at the top of the model file:\n" + "\n".join(readings)
+    )
 
 
-def _is_an_option(parameter: inspect.Parameter) -> bool:
-    """Tell by its default and its name that a parameter is no number of channels, as `no_spatial=False` is not."""
-    default = parameter.default
-    if type(default) is int:
-        return default < 16 and not _CHANNELS_NAME.search(parameter.name)
-    return isinstance(default, bool | str)
+def _fits(signature: inspect.Signature, arguments: list[object]) -> bool:
+    with suppress(TypeError):
+        signature.bind(*arguments)
+        return True
+    return False
 
 
 def _stock_parent(user_class: Any) -> str | None:

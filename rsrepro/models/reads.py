@@ -85,6 +85,10 @@ class Reads:
         sha256 = self.variables[name]
         return sha256 and os.fsdecode(self._stored(sha256, f"${name}").read_bytes())
 
+    def kept(self, sha256: str, content: bytes | None, name: str) -> bytes:
+        """Store a content that is at hand, or else read its copy."""
+        return self._stored(sha256 if content is None else self._keep(content), name).read_bytes()
+
     def note_written(self, place: Path | str) -> None:
         """Note a file or a variable that the code writes. Asking first whether such a file exists is no read."""
         self._written.add(place)

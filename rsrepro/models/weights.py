@@ -19,6 +19,7 @@ from rsrepro.models.detector import Detector
 from rsrepro.models.graph import LayerGraph
 from rsrepro.workspace import Workspace
 
+LEAST_SHARE = 0.05  # Of a model's parameters. The first few layers, which many networks share, hold less.
 _WRAPPERS = r"(?:(?:model|module|_orig_mod|student_model)\.)*"  # Of YOLO, parallel, compiled and distilled models.
 _HEAD_LEVEL = re.compile(r"^(\w*cv\d)\.(\d+)")  # A head's branch, and its level.
 
@@ -50,18 +51,20 @@ def load_pretrained(workspace: Workspace, model: ModelSpec, detector: Detector) 
         return None
     sources = _by_layer(_read_pretrained(workspace, model.weights, detector))
     pairs = _pair_layers(_by_layer(detector.state_dict(keep_vars=True)), sources)
-    if not pairs and not model.control:
-        raise UserError(
-            f"The weights in {model.weights.file_name} fit no layer of {model.name}. "
-            "Give the weights of that network, at that scale."
-        )
     copied = set()
     for target, source in pairs:
         for name in _fitting(target, source):
             target[name].copy_(source[name])
             copied.add(id(target[name]))
     parameters = list(detector.parameters())
-    return sum(each.numel() for each in parameters if id(each) in copied) / sum(each.numel() for each in parameters)
+    count, total = sum(each.numel() for each in parameters if id(each) in copied), sum(map(Tensor.numel, parameters))
+    if count < LEAST_SHARE * total and not model.control:
+        fit = f"only {count:,} of the {total:,} parameters" if count else "no layer"
+        raise UserError(
+            f"The weights in {model.weights.file_name} fit {fit} of {model.name}, so they are those of another "
+            "network. Give the weights of that network, at that scale, or none."
+        )
+    return count / total
 
 
 def renamed(tensors: Mapping[str, Tensor], detector: Detector) -> Tensors:
@@ -133,15 +136,17 @@ def _by_layer(tensors: Mapping[str, Tensor]) -> dict[str, Tensors]:
     """Group tensors by their layer's key, in the layers' order. Within a layer they keep the rest of their name."""
     layers: dict[str, Tensors] = {}
     for name, tensor in tensors.items():
-        if match := re.fullmatch(r"(?:model\.|body\.layers\.|(?=head\.))(\w+)\.(.+)", name):
+        if match := re.fullmatch(r"(?:(?:model\.)+|body\.layers\.|(?=head\.))(\w+)\.(.+)", name):
             layers.setdefault(match[1], {})[match[2]] = tensor
     return dict(sorted(layers.items(), key=lambda item: int(item[0]) if item[0].isdigit() else -1))
 
 
 def _pair_layers(targets: dict[str, Tensors], sources: dict[str, Tensors]) -> list[tuple[Tensors, Tensors]]:
     """Pair the detector's layers with those of the file that they start from."""
-    target_head = targets.pop("head", {})
-    source_head = sources.pop("head" if "head" in sources else list(sources)[-1])  # Ultralytics' is the last layer.
+    if not targets:
+        return []
+    # In Ultralytics and its forks, the head is the last layer.
+    target_head, source_head = (each.pop("head" if "head" in each else [*each][-1]) for each in (targets, sources))
     target_stem, source_stem = targets.get("0", {}), sources.get("0", {})
     if target_stem.keys() == source_stem.keys() and not _mostly_fits(target_stem, source_stem):
         # The file may be of another scale, where unrelated layers have equal shapes: layer 1 at s is layer 3 at n.
@@ -196,11 +201,13 @@ def _align(targets: dict[str, Tensors], sources: dict[str, Tensors]) -> list[tup
 def _match_levels(target: Tensors, source: Tensors) -> Tensors:
     """Number a source head's levels as the target's. A level may have been added first (P2) or last (P6)."""
     ours, theirs = ({match[2] for name in head if (match := _HEAD_LEVEL.match(name))} for head in (target, source))
-    shifted = {
-        _HEAD_LEVEL.sub(lambda match: f"{match[1]}.{int(match[2]) + len(ours) - len(theirs)}", name): tensor
-        for name, tensor in source.items()
-    }
-    return max(source, shifted, key=lambda head: _fitting_weights(target, head))
+
+    def shifted(by: int) -> Tensors:
+        return {
+            _HEAD_LEVEL.sub(lambda match: f"{match[1]}.{int(match[2]) + by}", name): x for name, x in source.items()
+        }
+
+    return max(map(shifted, (0, len(ours) - len(theirs), 1)), key=lambda head: _fitting_weights(target, head))
 
 
 def _check(path: Path, tensors: Tensors) -> None:

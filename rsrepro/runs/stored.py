@@ -9,7 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 
-from rsrepro.catalog.spec import Observed
+from rsrepro.catalog.fork import definitions_digest
+from rsrepro.catalog.spec import ForkYaml, Observed
 from rsrepro.errors import UserError
 from rsrepro.records import digest
 from rsrepro.runs.folder import FINAL_STATES, RunFolder, list_runs
@@ -73,19 +74,23 @@ class StoredRuns:
     def _last_observed(self, request: Request, dataset: str, model: str) -> Observed | None:
         if not request.model_spec(model).needs_observing:
             return None
-        by_study = self._observations.get(_unobserved_id(request, dataset, model), {})
-        return by_study.get(request.study.name, next(reversed(by_study.values()), None))
+        for key in _unobserved_ids(request, dataset, model):
+            if by_study := self._observations.get(key):
+                observed = by_study.get(request.study.name, next(reversed(by_study.values())))
+                return observed if _may_hold(observed, request.model_spec(model).fork) else None
+        return None
 
     @cached_property
     def _observations(self) -> dict[str, dict[str, Observed | None]]:
-        """Return what was last observed of each model, by its `_unobserved_id` and then by study."""
+        """Return what was last observed of each model, by its `_unobserved_ids` and then by study."""
         found: dict[str, dict[str, Observed | None]] = defaultdict(dict)
         for request in self._requests:
             for dataset in request.splits:
                 for model in request.models(dataset):
                     if request.model_spec(model).needs_observing:
                         observed = request.run_spec(model, dataset, 0).model.observed
-                        found[_unobserved_id(request, dataset, model)][request.study.name] = observed
+                        for key in _unobserved_ids(request, dataset, model):
+                            found[key][request.study.name] = observed
         return found
 
     @cached_property
@@ -112,6 +117,20 @@ def rows_of(request: Request) -> Iterator[RowKey]:
     return ((dataset, model) for dataset in request.splits for model in request.study.models | request.only_models)
 
 
-def _unobserved_id(request: Request, dataset: str, model: str) -> str:
+def _unobserved_ids(request: Request, dataset: str, model: str) -> Iterator[str]:
+    """Yield the key of a row as it is and then, for a fork's row, a key that its other versions have too."""
     spec = request.run_spec(model, dataset, 0)
-    return digest([spec.split_id, spec.recipe.identity(), spec.model.model_copy(update={"observed": None}).identity()])
+    versions = [spec.model.custom]
+    if fork := spec.model.fork:
+        any_version = fork.model_copy(update={"archive": fork.fork_name + fork.name})
+        versions.append(tuple(any_version if part is fork else part for part in spec.model.custom))
+    for custom in versions:
+        identity = spec.model.model_copy(update={"observed": None, "custom": custom}).identity()
+        yield digest([spec.split_id, spec.recipe.identity(), identity])
+
+
+def _may_hold(observed: Observed | None, fork: ForkYaml | None) -> bool:
+    """Say whether a fork still has the text that a row used. Only running it can tell more, as training does."""
+    if not (fork and fork.packed and observed and (use := observed.fork)) or use.archive == fork.archive:
+        return True
+    return definitions_digest(fork.packed, use.definitions) == use.definitions_digest

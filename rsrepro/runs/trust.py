@@ -7,12 +7,13 @@ from a file that the user named on this machine, or if they have said so with `r
 import platform
 import re
 import shlex
+import zipfile
 from collections.abc import Iterable
 from pathlib import Path
 
 import yaml
 
-from rsrepro.catalog.spec import Control, ModelSpec, UserBlock, UserYaml
+from rsrepro.catalog.spec import Control, ForkYaml, ModelSpec, UserBlock, UserYaml
 from rsrepro.catalog.syntax import outline
 from rsrepro.catalog.user_code import UserCode
 from rsrepro.errors import UserError
@@ -20,6 +21,8 @@ from rsrepro.files import write_atomically
 from rsrepro.records import digest
 from rsrepro.studies.request import RunSpec
 from rsrepro.workspace import Workspace
+
+WithCode = UserBlock | UserYaml | ForkYaml
 
 
 def allow(workspace: Workspace, models: Iterable[ModelSpec]) -> None:
@@ -54,6 +57,14 @@ def _write_for_reading(workspace: Workspace, run: RunSpec) -> Path:
         for index, (name, text) in enumerate(_files_of(part).items(), 1):
             safe_name = re.sub(r"[^A-Za-z0-9_.-]+", "-", name)[-80:]
             write_atomically(folder / f"{number}.{index}-{safe_name}", text)
+    if fork := run.model.fork:
+        try:
+            with zipfile.ZipFile(workspace.reads / fork.archive) as archive:
+                archive.extractall(folder / "fork")
+        except (OSError, zipfile.BadZipFile) as error:
+            raise UserError(
+                f"This workspace has no intact copy of the fork {fork.fork_name}. Merge the one that trained the run."
+            ) from error
     if run.model.observed and run.model.observed.reads:
         reads = run.model.observed.model_dump(include={"files", "variables"})
         heading = f"# The code also reads these. Each content is in {workspace.reads}, under its hash.\n"
@@ -61,7 +72,9 @@ def _write_for_reading(workspace: Workspace, run: RunSpec) -> Path:
     return folder
 
 
-def _files_of(part: UserBlock | UserYaml) -> dict[str, str]:
+def _files_of(part: WithCode) -> dict[str, str]:
+    if isinstance(part, ForkYaml):
+        return {part.file_name: part.text}
     files = {"model.yaml": yaml.safe_dump(part.config, sort_keys=False)} if isinstance(part, UserYaml) else {}
     classes: Iterable[UserCode] = part.classes if isinstance(part, UserYaml) else [part]
     for code in classes:
@@ -70,13 +83,13 @@ def _files_of(part: UserBlock | UserYaml) -> dict[str, str]:
     return files
 
 
-def _parts_with_code(model: ModelSpec) -> list[UserBlock | UserYaml]:
+def _parts_with_code(model: ModelSpec) -> list[WithCode]:
     """List the model's parts that execute code. A model YAML counts, since Ultralytics evaluates parts of it."""
-    parts: list[UserBlock | UserYaml] = []
+    parts: list[WithCode] = []
     for part in model.custom:
         if isinstance(part, Control):
             parts += _parts_with_code(part.of)
-        elif isinstance(part, UserBlock) or (isinstance(part, UserYaml) and not part.is_stock):
+        elif isinstance(part, UserBlock | ForkYaml) or (isinstance(part, UserYaml) and not part.is_stock):
             parts.append(part)
     return parts
 
@@ -90,8 +103,10 @@ def _marks(workspace: Workspace, model: ModelSpec) -> list[Path]:
     return [workspace.code / "trusted" / digest([machine, content]) for content in contents]
 
 
-def _content(part: UserBlock | UserYaml) -> object:
+def _content(part: WithCode) -> object:
     """Describe all that a part executes. Workspaces hold marks made from this, so its form must stay."""
+    if isinstance(part, ForkYaml):
+        return part.identity()
     if isinstance(part, UserBlock):
         return [part.slot, part.attribute, outline(part.needed()), *part.place_identity(), *part.imports_identity()]
     classes = [[code.attribute, outline(code.needed()), *code.imports_identity()] for code in part.classes]

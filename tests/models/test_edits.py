@@ -10,6 +10,7 @@ from torch import nn
 
 from rsrepro.catalog.built_in import BASELINES
 from rsrepro.catalog.names import resolve_model
+from rsrepro.catalog.spec import ModelSpec
 from rsrepro.catalog.yaml_config import _ultralytics, read_config
 from rsrepro.errors import UserError
 from rsrepro.models._ultralytics import modules, tasks
@@ -323,6 +324,7 @@ def test_a_forks_other_classes_get_their_channels(fork):
     ours = fork(
         ("Conv, [128, 3, 2]", "Plain, [128, 3, 2]"),
         ("2, C3k2, [1024, True]", "6, Deep, [1024, True]"),
+        ("nc: 80", "nc: 80\ntakes: {Scale: [c1]}"),
         ("2, C2PSA, [1024]", "1, Scale, [0.5]"),
         ("[[-1, 6], 1, Concat, [1]]", "[[-1, 6], 1, Sum, []]"),
     )
@@ -333,13 +335,38 @@ def test_a_forks_other_classes_get_their_channels(fork):
     assert_trains(ours)
 
 
-@pytest.mark.parametrize(("row", "told"), [("NoChannels, []", 1e-4), ("NoChannels, [1e-3]", 1e-3), ("Window, [3]", 3)])
+@pytest.mark.parametrize(
+    ("row", "told"), [("NoChannels, []", 1e-4), ("NoChannels, [1e-3]", 1e-3), ("Window, [3]", 3), ("Switch, []", False)]
+)
 def test_a_class_without_a_parameter_for_channels_gets_only_the_rows_arguments(fork, row, told):
     assert fork(("2, C2PSA, [1024]", f"1, {row}")).body.layers["10"].told == told
 
 
-def test_a_parameter_for_channels_may_have_a_small_default(fork):
-    assert fork(("2, C2PSA, [1024]", "1, Stem, []")).body.layers["10"].told == 256
+@pytest.mark.parametrize(
+    ("row", "takes", "told"),
+    [
+        ("1, Stem, []", "{Stem: [c1]}", 256),
+        ("1, Window, []", "{Window: []}", 7),
+        ("1, Window, [32]", "{Window: []}", 32),
+        ("1, Told, [512, 2, True, 1]", "{Told: [c1, c2]}", (256, 128, 2, True, 1)),
+        ("6, Told, [512, True, 1]", "{Told: [c1, c2, n]}", (256, 128, 3, True, 1)),
+    ],
+)
+def test_a_row_with_two_readings_is_refused_until_the_file_states_one(fork, row, takes, told):
+    with pytest.raises(UserError, match=r"layer 10 .*the row does not tell"):
+        fork(("2, C2PSA, [1024]", row))
+    assert fork(("2, C2PSA, [1024]", row), ("nc: 80", f"takes: {takes}")).body.layers["10"].told == told
+
+
+def test_a_run_of_an_earlier_format_keeps_the_reading_that_it_was_trained_with(tmp_path, study):
+    (tmp_path / "old.yaml").write_text(
+        "backbone: [[-1, 1, Conv, [16, 3, 8]], [-1, 1, Scale, [0.5]], [-1, 1, Window, [3]], [-1, 1, Stem, []],"
+        " [-1, 1, SpaceToDepth, []]]\nhead: [[[4], 1, Detect, [nc]]]"
+    )
+    stored = resolve_model("old.yaml", folder=tmp_path, code=[tmp_path / "blocks.py"]).model_dump()
+    del stored["custom"][0]["guesses_arguments"]
+    layers = build_detector(ModelSpec.model_validate(stored), 3, Recipe(imgsz=64)).body.layers
+    assert (layers["1"].weight.flatten().tolist(), layers["2"].told, layers["3"].told) == ([0.5] * 16, 3, 16)
 
 
 def test_a_top_level_variable_stands_for_its_value_as_an_argument_or_a_class(fork):
@@ -416,7 +443,9 @@ def test_a_users_layer_can_have_the_stride_64(study, fork, by_module):
 
 def test_p2_copies_the_necks_block_and_not_the_attention_after_it(fork):
     attention = ("  - [-1, 1, Conv, [256, 3, 2]]\n", "  - [-1, 1, Scale, [32]]\n  - [-1, 1, Conv, [256, 3, 2]]\n")
-    ours = fork(attention, ("[16, 19, 22]", "[17, 20, 23]"), name="yolo11n-mine.yaml+p2")
+    ours = fork(
+        attention, ("nc: 80", "takes: {Scale: [c1]}"), ("[16, 19, 22]", "[17, 20, 23]"), name="yolo11n-mine.yaml+p2"
+    )
     assert [type(ours.body.layers[key]) for key in ("p2_2", "p2_5")] == [modules.C3k2] * 2
     assert [branch[0].conv.in_channels for branch in ours.head.cv2] == [32, 64, 128, 256]
 
@@ -424,7 +453,11 @@ def test_p2_copies_the_necks_block_and_not_the_attention_after_it(fork):
 def test_the_control_leaves_alone_an_argument_that_is_no_width(fork):
     rows = "yolo11n-mine.yaml, yolo11n-mine.yaml+sdde"
     control = fork(
-        ("2, C2PSA, [1024]", "1, Scale, [16]"), name=rows, more="control: true", row="yolo11n-mine.yaml+control"
+        ("2, C2PSA, [1024]", "1, Scale, [16]"),
+        ("nc: 80", "takes: {Scale: [c1]}"),
+        name=rows,
+        more="control: true",
+        row="yolo11n-mine.yaml+control",
     )
     assert control.body.layers["10"].weight.unique().tolist() == [16]
 
@@ -434,11 +467,8 @@ def test_the_control_leaves_alone_an_argument_that_is_no_width(fork):
     [
         ("1, Absent, []", "layer 10: Ultralytics has no module 'Absent', nor has blocks.py"),
         ("1, Broken, []", r"failed at layer 10 \(Broken\): .*\(blocks.py, line 65\)"),
-        ("1, Squeeze, [1024]", r"layer 10 .*weight has the shape \(0, 256\)"),
-        ("1, NoChannels, [1024]", "layer 10 .*e_lambda would be 1024, which looks like a width"),
-        ("1, Window, []", "layer 10 .*kernel_size would be given the input's channels"),
-        ("1, Switch, []", "layer 10 .*no_spatial would be given the input's channels"),
-        ("1, Window, [1024]", "layer 10 .*kernel_size would be 1024"),
+        ("1, Squeeze, [1024]", r"takes: {Squeeze: \[c1\]}  # Squeeze\(channels=channels, reduction=1024\)"),
+        ("1, NoChannels, [1024]", "layer 10 .*remove any width"),
     ],
 )
 def test_a_mistake_in_a_fork_names_the_layer(fork, new, message):

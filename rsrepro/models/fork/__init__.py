@@ -1,0 +1,1 @@
+"""Train a fork of Ultralytics by its own code."""
