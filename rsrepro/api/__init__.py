@@ -22,6 +22,6 @@ from rsrepro.api._train import (
     submit,
     train,
 )
-from rsrepro.api._trained import evaluate, export_onnx, predict
+from rsrepro.api._trained import evaluate, export_onnx, export_pt, predict
 from rsrepro.errors import UserError
 from rsrepro.launch.options import LaunchOptions, Observer, SlurmOptions

@@ -13,7 +13,7 @@ from rsrepro.utils import OnProgress, silent
 
 if TYPE_CHECKING:
     from rsrepro.evaluation.evaluate import Evaluation
-    from rsrepro.evaluation.onnx_export import OnnxExport
+    from rsrepro.evaluation.export import Export, ExportFormat
     from rsrepro.evaluation.predict import Predictions
     from rsrepro.metrics.scores import ScoredSubset, ScoringProtocol
 
@@ -107,13 +107,38 @@ def export_onnx(
     seed: int | None = None,
     protocol: ScoringProtocol = "paper",
     workspace: AnyPath | None = None,
-) -> OnnxExport:
-    """Write a finished run's network at its own image size, once onnxruntime agrees with PyTorch on it.
+) -> Export:
+    """Write a finished run as ONNX in Ultralytics' layout, at its own image size, if that agrees with `predict`.
 
     `output` is a file or an existing folder, and by default the workspace's exports/. The rest is as for `predict`.
     """
-    from rsrepro.evaluation.onnx_export import export_run
+    return _export("onnx", run, output, dataset, seed, protocol, workspace)
+
+
+def export_pt(
+    run: str,
+    output: AnyPath | None = None,
+    *,
+    dataset: str | None = None,
+    seed: int | None = None,
+    protocol: ScoringProtocol = "paper",
+    workspace: AnyPath | None = None,
+) -> Export:
+    """Write a finished run of stock layers as a checkpoint for Ultralytics. The arguments are `export_onnx`'s."""
+    return _export("pt", run, output, dataset, seed, protocol, workspace)
+
+
+def _export(
+    kind: ExportFormat,
+    run: str,
+    output: AnyPath | None,
+    dataset: str | None,
+    seed: int | None,
+    protocol: ScoringProtocol,
+    workspace: AnyPath | None,
+) -> Export:
+    from rsrepro.evaluation.export import export_run
     from rsrepro.runs.find import find_run
 
     opened = open_workspace(workspace)
-    return export_run(opened, find_run(opened, run, dataset=dataset, seed=seed), protocol, as_path(output))
+    return export_run(opened, find_run(opened, run, dataset=dataset, seed=seed), protocol, kind, as_path(output))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rsrepro.errors import UserError
-from rsrepro.evaluation.formats import read_coco_results
+from rsrepro.evaluation.results_file import read_coco_results
 from rsrepro.metrics.detections import Detections, Labels
 from rsrepro.metrics.scores import Accuracy, ScoredSubset, Scores, ScoringProtocol
 from rsrepro.metrics.scoring import score, score_whole_scenes
@@ -55,9 +55,8 @@ def evaluate_file(
 ) -> Evaluation:
     """Score a file in COCO's results format. Every detection in it counts, and its boxes are not clipped."""
     split = _load(workspace, info, subset)
-    detections = read_coco_results(path, split, subset)
+    detections, notes = read_coco_results(path, split, subset)
     per_image = np.bincount(detections.image_index, minlength=len(split.subsets[subset]))
-    notes = []
     if empty := int((per_image == 0).sum()):
         notes.append(f"The file has no detection for {empty:,} of the {len(per_image):,} images. They are scored too.")
     if per_image.max() > MAX_DETECTIONS:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torchvision.ops import box_convert
 
 from rsrepro.models._ultralytics import detr_loss, modules, torch_utils
-from rsrepro.models.detector import Detector, LossTerms, NumberedLayer, SizeHW, Targets
+from rsrepro.models.detector import DenseDetector, LossTerms, NumberedLayer, SizeHW, Targets
 from rsrepro.models.graph import LayerGraph
 from rsrepro.models.nms import MIN_CONFIDENCE
 from rsrepro.models.yolo_loss import BoxLoss, Criterion
@@ -16,11 +16,13 @@ from rsrepro.studies.recipe import Recipe
 _TERMS = {"box": "loss_giou", "class": "loss_class", "L1": "loss_bbox"}  # With the start of Ultralytics' names.
 
 
-class DetrDetector(Detector):
+class DetrDetector(DenseDetector):
     """The outputs are the body's maps. The decoder runs later, since in training it also sees the true boxes.
 
     A `box_loss` takes the place of GIoU in the loss of every decoder layer. The matcher's cost and the L1 term stay.
     """
+
+    end2end = True  # It needs no NMS.
 
     def __init__(
         self, body: nn.Module, head: modules.RTDETRDecoder, recipe: Recipe, box_loss: BoxLoss | None = None
@@ -68,6 +70,10 @@ class DetrDetector(Detector):
             return terms
         del terms["box"]
         return self._own_box_terms(criterion.matches, scale, criterion.loss_gain["giou"]) | terms
+
+    def decode(self, outputs: Sequence[Tensor], size_hw: SizeHW) -> tuple[Tensor, Tensor]:
+        boxes, logits = (layers[-1].float() for layers in self.head(list(outputs))[1][:2])
+        return box_convert(boxes, "cxcywh", "xyxy") * boxes.new_tensor(size_hw[::-1] * 2), logits.sigmoid()
 
     def detect(self, outputs: Sequence[Tensor], size_hw: SizeHW) -> list[Tensor]:
         rows = self.head(list(outputs))[0].float()[:, : self.max_det]

@@ -69,6 +69,8 @@ class LayerGraph(nn.Module):
         super().__init__()
         self.layers = nn.ModuleDict({layer.key: made[layer.key] for layer in layers[:-1]})
         self.keys, self.sources = [layer.key for layer in layers], [layer.sources for layer in layers]
+        self.rows = [layer.row for layer in layers]
+        self.options = [dict(layer.entry.options) if layer.entry else {} for layer in layers]
         self.max_stride = max_stride
 
     def forward(self, images: Tensor) -> list[Tensor]:

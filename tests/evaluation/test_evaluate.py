@@ -1,4 +1,6 @@
 import json
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from pycocotools.coco import COCO
@@ -6,6 +8,7 @@ from pycocotools.cocoeval import COCOeval
 
 from rsrepro.errors import UserError
 from rsrepro.evaluation.evaluate import evaluate_run
+from rsrepro.evaluation.results_file import read_coco_results
 from rsrepro.metrics.detections import Detections, Labels
 from rsrepro.splits.export import export_coco
 from rsrepro.splits.make import make_split
@@ -78,7 +81,7 @@ def test_a_results_file_scores_as_pycocotools_scores_it_against_our_export(works
     [
         ([ENTRY, ENTRY | {"image_id": 0}], "detection 2: image_id 0 is not in val, whose ids are 1 to"),
         ([ENTRY | {"image_id": 15}], "use --subset test"),
-        ([ENTRY | {"image_id": "P0001"}], "image_id: Input should be a valid integer"),
+        ([ENTRY | {"image_id": "P0001", "file_name": "P0001.png"}], "no val image of the split is called P0001"),
         ([ENTRY | {"category_id": 0}], "category_id 0 is not from 1 to 3"),
         ([ENTRY | {"file_name": "another.jpg"}], "and not another.jpg"),
         ([ENTRY | {"bbox": [1, 2, -3, 4]}], "bbox: Input should be greater than or equal to 0"),
@@ -94,6 +97,49 @@ def test_a_faulty_file_is_refused_with_its_cause(workspace, split, tmp_path, con
     ending = eval_file(workspace, tmp_path / "found.json", content)
     assert ending.code == 2
     assert complaint in ending.output
+
+
+def perfect_entries(split, form=lambda x, y, w, h: (x, y, w, h), first_class=1, **fields):
+    """`fields` are functions of an image's position and of its file's name."""
+    return [
+        {"category_id": int(class_id) + first_class, "bbox": form(x1, y1, x2 - x1, y2 - y1), "score": 0.9}
+        | {name: field(position, Path(sample.path)) for name, field in fields.items()}
+        for position, sample in enumerate(split.val)
+        for class_id, (x1, y1, x2, y2) in zip(sample.class_ids, sample.boxes_xyxy.tolist(), strict=True)
+    ]
+
+
+@pytest.mark.parametrize("is_old", [True, False])
+@pytest.mark.parametrize("digits", [True, False])
+def test_ultralytics_own_file_is_matched_by_name(split, tmp_path, is_old, digits):
+    if digits:
+        split = replace(split, val=tuple(replace(each, path=f"{500 - n:05}.png") for n, each in enumerate(split.val)))
+    fields = {"image_id": lambda _, path: int(path.stem) if digits else path.stem}
+    fields |= {} if is_old else {"file_name": lambda _, path: path.name}
+    (tmp_path / "found.json").write_text(json.dumps(perfect_entries(split, first_class=1 - is_old, **fields)))
+    (found, _), labels = read_coco_results(tmp_path / "found.json", split, "val"), Labels.of(split.val)
+    assert (found.image_index == labels.image_index).all() and (found.class_ids == labels.class_ids).all()
+
+
+def test_numbers_that_may_be_ids_or_names_are_refused(split, tmp_path):
+    count = len(split.val)
+    split = replace(split, val=tuple(replace(each, path=f"{count - n}.png") for n, each in enumerate(split.val)))
+    (tmp_path / "found.json").write_text(json.dumps(perfect_entries(split, image_id=lambda n, _: n + 1)))
+    with pytest.raises(UserError, match="its image's `file_name`"):
+        read_coco_results(tmp_path / "found.json", split, "val")
+
+
+@pytest.mark.parametrize(
+    ("form", "named"),
+    [
+        (lambda x, y, w, h: (x, y, x + w, y + h), "x1, y1, x2, y2"),
+        (lambda x, y, w, h: (x + w / 2, y + h / 2, w, h), "centre, width and height"),
+        (lambda *box: [value / 200 for value in box], "fractions"),
+    ],
+)
+def test_boxes_in_another_form_are_refused(workspace, split, tmp_path, form, named):
+    ending = eval_file(workspace, tmp_path / "found.json", perfect_entries(split, form, image_id=lambda n, _: n + 1))
+    assert ending.code == 2 and f"seem to be {named}" in " ".join(ending.output.split())
 
 
 @pytest.mark.parametrize("protocol", ["paper", "strict"])
