@@ -40,7 +40,7 @@ def read_fork_yaml(
     """
     path = folder / Path(reference).expanduser()
     name, is_bare = name_of_file(reference), reference == path.name
-    found = _scaled_file(path)
+    found = scaled_file(path)
     if is_bare and not found and is_shipped_name(reference):
         return None
     implied = (fork_around(file) for file in ([path] if found else []) + list(code))
@@ -93,7 +93,7 @@ def fork_around(file: Path) -> Path | None:
     return None if found == Path(installed.origin).resolve().parent else found
 
 
-def _scaled_file(path: Path) -> tuple[Path, str] | None:
+def scaled_file(path: Path) -> tuple[Path, str] | None:
     """Find a model file, and the letter of the scale that was added to its name: yolov8s-a.yaml is yolov8-a.yaml."""
     if path.is_file():
         return path, ""
@@ -106,7 +106,7 @@ def _scaled_file(path: Path) -> tuple[Path, str] | None:
 def _find_in_fork(name: str, package: Path) -> tuple[Path, str] | None:
     """Look for a model file by its bare name in all of a fork's folders, as Ultralytics does."""
     paths = [Path(folder, name) for folder, _, _ in os.walk(package)]
-    found = sorted(filter(None, map(_scaled_file, [path for path in paths if path.is_file()] or paths)))
+    found = sorted(filter(None, map(scaled_file, [path for path in paths if path.is_file()] or paths)))
     if len({file.read_bytes() for file, _ in found}) > 1:
         raise UserError(f"The fork has {name} in {listed([str(file.parent) for file, _ in found])}. Give its path.")
     return found[0] if found else None

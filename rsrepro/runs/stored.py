@@ -77,7 +77,7 @@ class StoredRuns:
         for key in _unobserved_ids(request, dataset, model):
             if by_study := self._observations.get(key):
                 observed = by_study.get(request.study.name, next(reversed(by_study.values())))
-                return observed if _may_hold(observed, request.model_spec(model).fork) else None
+                return _as_it_holds(observed, request.model_spec(model).fork)
         return None
 
     @cached_property
@@ -129,8 +129,10 @@ def _unobserved_ids(request: Request, dataset: str, model: str) -> Iterator[str]
         yield digest([spec.split_id, spec.recipe.identity(), identity])
 
 
-def _may_hold(observed: Observed | None, fork: ForkYaml | None) -> bool:
-    """Say whether a fork still has the text that a row used. Only running it can tell more, as training does."""
-    if not (fork and fork.packed and observed and (use := observed.fork)) or use.archive == fork.archive:
-        return True
-    return definitions_digest(fork.packed, use.definitions) == use.definitions_digest
+def _as_it_holds(observed: Observed | None, fork: ForkYaml | None) -> Observed | None:
+    """Drop what was observed of another version of a fork, unless the text that the row used is still the same."""
+    if not (fork and observed and (use := observed.fork)) or use.archive == fork.archive:
+        return observed
+    if fork.packed and definitions_digest(fork.packed, use.definitions) != use.definitions_digest:
+        return None
+    return observed.model_copy(update={"by": ""})  # Only running it can tell for sure, and training now does.

@@ -12,7 +12,7 @@ from torch import nn
 
 from rsrepro.errors import UserError
 from rsrepro.models._ultralytics import modules, tasks
-from rsrepro.models.weights import read_ultralytics_checkpoint
+from rsrepro.models.pt_file import read_ultralytics_checkpoint
 from tests.models.stock_checkpoint import stock_checkpoint  # noqa: F401
 
 FORK = """

@@ -149,3 +149,11 @@ def test_the_wrong_file_is_refused(tmp_path, pretrained, stock):
     (tmp_path / "cut.pt").write_bytes(stock[0].read_bytes()[:5000])
     with pytest.raises(UserError, match=r"file cut\.pt is damaged"):
         pretrained("yolov8s", "cut.pt")
+
+
+def test_a_checkpoint_of_which_only_the_first_layers_fit_is_refused(tmp_path, pretrained):
+    state = tasks.DetectionModel("yolov8n.yaml", verbose=False).state_dict()
+    stem = {name: tensor for name, tensor in state.items() if int(name.split(".")[1]) < 4}
+    torch.save(stem | {"model.4.weight": torch.ones(3)}, tmp_path / "other.pt")
+    with pytest.raises(UserError, match=r"other\.pt fit only 31,056 of the 3,011,433 parameters of yolov8n"):
+        pretrained("yolov8n", "other.pt")
