@@ -73,14 +73,14 @@ def distinct_runs(study):
 
 
 def first_table(study):
-    (path,) = Path("rsrepro-work/report", study).glob("*/table-1.md")
+    (path,) = Path("rsrepro-work/report", study).rglob("ablation-nwpu.md")
     return path.read_text(encoding="utf-8")
 
 
 def test_reproducing_a_paper():
     follow("".join(blocks_of("reproduce.md")))
     assert distinct_runs("ffr") == ["yolov8n", "ffr-yolo"]
-    assert Path("rsrepro-work/report/tables.docx").is_file()
+    assert list(Path("rsrepro-work/report/ffr").rglob("tables.docx"))
 
 
 def test_training_elsewhere_and_bringing_the_runs_home():

@@ -15,21 +15,32 @@ if TYPE_CHECKING:
 
 
 def report(
-    paper: AnyPath | None = None,
+    study: AnyPath | None = None,
     *,
     protocol: ScoringProtocol | None = None,
     figures: bool = True,
+    history: bool = False,
     workspace: AnyPath | None = None,
     on_progress: OnProgress = silent,
+    paper: AnyPath | None = None,
 ) -> Report:
-    """Write the tables, the figures and the page from the finished runs. `paper` narrows the page to one study."""
+    """Write each study's tables, figures and page from the finished runs, as its file is now.
+
+    Args:
+        study: The file or name of one study. The others' files are then left alone. `paper` means the same.
+        protocol: Shown in place of the study's own.
+        figures: False skips the figures, which take most of the time.
+        history: Write the earlier versions of each study too.
+    """
     from rsrepro.reports.write import write_report
 
+    named = paper if study is None else study
     return write_report(
         open_workspace(workspace),
-        None if paper is None else str(paper),
+        None if named is None else str(named),
         protocol,
         figures=figures,
+        history=history,
         on_progress=on_progress,
     )
 

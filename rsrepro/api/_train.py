@@ -88,7 +88,7 @@ def plan_comparison(
     from rsrepro.studies.write import write_comparison
 
     names, datasets = [str(name) for name in (baseline, *as_list(models))], as_list(datasets)
-    study = write_comparison(
+    _, study = write_comparison(
         open_workspace(workspace), names, datasets, [Path(file) for file in as_list(code)], weights
     )
     return plan(study, datasets=datasets, workspace=workspace, **choices)

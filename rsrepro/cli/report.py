@@ -1,15 +1,21 @@
-"""Define `rsrepro report`, and print its tables in the terminal."""
+"""Define `rsrepro report`, and print its answer on one screen."""
 
 import gc
+import os
+import textwrap
 import webbrowser
+from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
+from rich.cells import cell_len
 from rich.text import Text
 
 from rsrepro import api
 from rsrepro.cli.common import ProtocolName, WorkspaceOption, console, progress_bar
-from rsrepro.reports.render.table import TO_FILL, Cell, Chapter, PrintedTable, one_line
+from rsrepro.reports.render.table import TO_FILL, Cell, PrintedTable, one_line
+from rsrepro.utils import counted
 from rsrepro.workspace import DEFAULT_WORKSPACE
 
 if TYPE_CHECKING:
@@ -18,103 +24,126 @@ if TYPE_CHECKING:
 
 
 _STYLES = {"": "", "good": "cyan", "fair": "yellow", "bad": "red", "muted": "dim"}
-_GAP = Text("  ")
+_GAP = "  "
+_WIDEST = 100  # Longer lines of prose are hard to read.
+_SCREEN_LINES = 23  # The prompt takes the last.
+_FEWEST_ROWS = 11  # A baseline and ten candidates are always shown.
+_NARROWEST_NAME = 16
+_MOST_OTHERS = 4
 
 
 def report(
-    paper: Annotated[
-        str | None, typer.Option(metavar="P", help="Show one study alone: ffr, haf or a study file.")
+    study: Annotated[
+        str | None,
+        typer.Option("--study", "--paper", metavar="STUDY", help="Write this study alone: its file, or its name."),
     ] = None,
     protocol: Annotated[
         ProtocolName | None,
         typer.Option(help="paper: best epoch, the papers' AP. strict: last epoch, COCO's AP. [default: the study's]"),
     ] = None,
     figures: Annotated[bool, typer.Option(help="Draw the figures too, which takes most of the time.")] = True,
-    open_page: Annotated[bool, typer.Option("--open", help="Open index.html in a browser.")] = False,
+    history: Annotated[bool, typer.Option("--history", help="Write each study's earlier versions too.")] = False,
+    open_page: Annotated[bool, typer.Option("--open", help="Open the page in a browser.")] = False,
     workspace: WorkspaceOption = DEFAULT_WORKSPACE,
 ) -> None:
-    """Write tables, verdicts and figures from the stored runs."""
+    """Write each study's answer, tables and figures, as its file is now."""
     gc.set_threshold(200_000)  # Histories are many small objects without cycles, so collecting only costs time.
     chosen = cast("ScoringProtocol | None", protocol and protocol.value)
     with progress_bar() as on_progress:
-        written = api.report(paper, protocol=chosen, figures=figures, workspace=workspace, on_progress=on_progress)
+        written = api.report(
+            study, protocol=chosen, figures=figures, history=history, workspace=workspace, on_progress=on_progress
+        )
     print_report(written)
-    if open_page and not webbrowser.open(written.index.as_uri()):
+    if open_page and not webbrowser.open(_page(written).as_uri()):
         console.print("No browser was found to open it.")
 
 
 def print_report(written: "Report") -> None:
-    """Print each study's main table and verdicts, for the experiment last asked for. The findings come last."""
-    latest = {chapter.study: chapter for chapter in reversed(written.chapters)}
-    for _, chapter in sorted(latest.items()):
-        _print_chapter(chapter)
-        console.print(f"Tables: {written.index.parent / chapter.folder}", end="\n\n")
-    for chapter in written.chapters:
-        if chapter is not latest[chapter.study]:
-            console.print(f"Also reported: {chapter.title}, in {chapter.folder}. {chapter.progress}")
+    """Print the answer and the rows of the experiment last asked for, and a line for each of the others."""
+    chapter, *others = written.chapters
+    width = min(console.width, _WIDEST)
+
+    def prose(text: str, style: str = "", indent: str = "") -> list[Text]:
+        lines = textwrap.wrap(
+            one_line(text), width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+        )
+        return [Text(line, style) for line in lines]
+
+    above = prose(chapter.title, "bold underline")
+    for headline in chapter.headlines:
+        above += prose(headline.text, "bold") + prose(headline.remarks)
+    if not chapter.headlines:
+        above += prose(chapter.answer, "bold")
+    below = prose(f"{chapter.overview.caveats if chapter.overview else ''} {chapter.progress}", "dim")
+    steps = [(TO_FILL, command) for group in chapter.results for command in group[0].commands][:1]
+    for purpose, command in (*chapter.next_steps, *steps):
+        below += [*prose(purpose), Text(f"  {command}")]  # A command is never broken, so that it can be copied.
+    for other in others[:_MOST_OTHERS]:
+        answers = "; ".join(headline.short for headline in other.headlines) or "no gains yet"
+        below += prose(f"Also {other.folder.as_posix()}: {answers}.", indent="  ")
+    if len(others) > _MOST_OTHERS:
+        below += prose(f"And {len(others) - _MOST_OTHERS} more.")
+    warnings = list(dict.fromkeys(warning for each in written.chapters for warning in each.warnings))
     for theirs, ours in written.diverted.items():
-        console.print(f"Left alone, since you wrote or edited it: {theirs}. Ours is {ours.name}.", style="yellow")
+        warnings.append(f"Left alone, since you wrote or edited it: {_shown(theirs)}. Ours is {ours.name}.")
     if written.backup:
-        console.print(f"The report of an earlier release was replaced. A copy of it is in {written.backup}")
-    console.print(f"Everything: {written.index}")
+        warnings.append(f"The report of an earlier release was replaced. A copy of it is in {_shown(written.backup)}")
+    below += [line for warning in warnings for line in prose(warning, "yellow")]
+    below += prose(f"Tables and figures: {_shown(_page(written))}")
+
+    room = _SCREEN_LINES - len(above) - len(below)
+    for line in (*above, *(_table_lines(chapter.overview, width, room) if chapter.overview else ()), *below):
+        console.print(line)
 
 
-def _print_chapter(chapter: Chapter) -> None:
-    console.print(one_line(chapter.title), style="bold underline")
-    console.print(f"{chapter.progress}\n" if chapter.progress else "")
-    for table in filter(None, [chapter.main_table, chapter.verdicts]):
-        _print_table(table)
-    for sentence in chapter.summary:
-        console.print(one_line(sentence), style="bold")
-    for sentence in chapter.limits:
-        console.print(one_line(sentence))
+def _page(written: "Report") -> Path:
+    """Return the page to look at first: the index, unless there is only one other."""
+    return written.index if len(written.pages) > 1 else next(iter(written.pages.values()))
 
 
-def _print_table(table: PrintedTable) -> None:
-    head = [Text(one_line(column.full_title), "bold") for column in table.columns]
-    sections = [[[_text(table, cell) for cell in row] for row in section.rows] for section in table.sections]
-    lines = [head, *(row for rows in sections for row in rows)]
-    widths = [max(text.cell_len for text in column) for column in zip(*lines, strict=True)]
-    for line in lines:
-        for text, column, width in zip(line, table.columns, widths, strict=True):
-            text.align(column.align, width)
-
-    console.print(one_line(f"Table {table.number}. {table.caption}"), style="bold")
-    for part in _parts(table, widths):
-        rule = "─" * (sum(widths[index] + len(_GAP) for index in part) - len(_GAP))
-        console.print(rule, _line(head, part), sep="\n")
-        for section, rows in zip(table.sections, sections, strict=True):
-            console.print(rule)
-            if section.heading:
-                console.print(one_line(section.heading), style="italic")
-            for row in rows:
-                console.print(_line(row, part))
-        console.print(rule)
-    for mark, note in table.notes_below:
-        console.print(f"({mark}) {one_line(note)}" if mark else one_line(note), style="dim")
-    if table.commands:
-        console.print("\n  ".join([TO_FILL, *table.commands]))
-    console.print()
+def _shown(path: Path) -> str:
+    return min(os.path.relpath(path), str(path), key=len)
 
 
-def _text(table: PrintedTable, cell: Cell) -> Text:
-    mark = f" ({table.mark(cell)})" if cell.footnotes else ""
-    return Text.assemble((one_line(cell.text), "bold" if cell.bold else _STYLES[cell.tone]), (mark, "dim"))
+def _table_lines(table: PrintedTable, width: int, room: int) -> list[Text]:
+    """Fit the overview to the screen. Columns after the name go first, and then the rows that gain least."""
+    titles = [Cell(column.title, bold=True) for column in table.columns]
+    widths = [max(cell_len(one_line(cell.text)) for cell in column) for column in zip(titles, *table.rows, strict=True)]
+    gain = next(index for index, column in enumerate(table.columns) if column.title == "Gain")
 
+    def name_width(columns: list[int]) -> int:
+        return min(widths[0], width - sum(widths[index] + len(_GAP) for index in columns))
 
-def _line(row: list[Text], part: list[int]) -> Text:
-    line = _GAP.join(row[index] for index in part)
-    line.rstrip()
-    return line
+    columns = list(range(1, len(titles)))
+    while columns[0] < gain - 1 and name_width(columns) < widths[0]:
+        del columns[0]
+    first = max(name_width(columns), min(widths[0], _NARROWEST_NAME))
 
+    def lines(row: Sequence[Cell]) -> list[Text]:
+        *start, end = textwrap.wrap(one_line(row[0].text), first, break_long_words=False, break_on_hyphens=False) or [
+            ""
+        ]
+        if cell_len(end) > first:  # A long word gets a line of its own.
+            start, end = [*start, end], ""
+        texts = [Text(end, "bold" if row[0].bold else "")]
+        texts[0].align("left", first)
+        for index in columns:
+            texts.append(Text(row[index].text, "bold" if row[index].bold else _STYLES[row[index].tone]))
+            texts[-1].align(table.columns[index].align, widths[index])
+        line = Text(_GAP).join(texts)
+        line.rstrip()
+        return [*map(Text, start), line]
 
-def _parts(table: PrintedTable, widths: list[int]) -> list[list[int]]:
-    """Divide the columns into parts that fit the terminal. Those that name a row are repeated in each."""
-    naming = list(range(table.naming_columns))
-    parts = [naming.copy()]
-    for index in range(len(naming), len(widths)):
-        width = sum(widths[other] + len(_GAP) for other in parts[-1]) + widths[index]
-        if console.is_terminal and width > console.width and parts[-1] != naming:
-            parts.append(naming.copy())
-        parts[-1].append(index)
-    return parts
+    rule = Text("─" * (first + sum(widths[index] + len(_GAP) for index in columns)), "dim")
+    room -= 1 + sum(bool(section.heading) for section in table.sections)
+    rules = [rule] if len(table.rows) + 2 <= room else []
+    most = max(room if len(table.rows) <= room else room - len(table.sections), _FEWEST_ROWS) // len(table.sections)
+    found = [*rules, *lines(titles)]
+    for section in table.sections:
+        baseline, *rows = section.rows
+        best = sorted(rows, key=lambda row: -float(row[gain].numbers[0] or "-inf"))[: max(most - 1, 1)]
+        found += [Text(one_line(section.heading), "italic")] if section.heading else []
+        found += [line for row in (baseline, *(row for row in rows if row in best)) for line in lines(row)]
+        if len(best) < len(rows):
+            found.append(Text(f"and {counted(len(rows) - len(best), 'more row')}, on the page", "dim"))
+    return [*found, *rules]

@@ -11,14 +11,15 @@ from typing import Any, NamedTuple
 from rsrepro.catalog.spec import ModelSpec
 from rsrepro.metrics.scores import Accuracy, ScoredSubset, Scores, ScoringProtocol
 from rsrepro.records import digest
+from rsrepro.reports.sources import StudySource
 from rsrepro.runs.folder import Analysis, Cost, Environment, Result, RunState
 from rsrepro.runs.requests import RunStatus
 from rsrepro.runs.supplement import Supplements
 from rsrepro.runs.tries import Try
 from rsrepro.splits.info import SplitInfo
 from rsrepro.studies.recipe import Recipe, Value
-from rsrepro.studies.request import RunSpec
-from rsrepro.studies.study import Study, Table
+from rsrepro.studies.request import Purpose, RunSpec
+from rsrepro.studies.study import COCO_SIZES, Study, Table
 from rsrepro.utils import OnProgress, silent
 from rsrepro.workspace import Workspace
 
@@ -85,17 +86,16 @@ class EqualWeights(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Experiment:
-    """A study under one recipe, training version and set of splits. It gets one folder of the report."""
+    """A study under one recipe and training version. It gets one folder of the report, with a page of its own."""
 
     workspace: Workspace
-    paper: str  # What to give `--paper` to ask again.
-    study: Study
-    is_outdated: bool  # The study has since been asked for with other rows, or other code behind them.
+    source: StudySource
+    study: Study  # The source's, or an earlier version of it.
+    variation: tuple[str, ...]  # What the command line changed, as in ("epochs=2", "imgsz=160").
     recipe: Recipe  # A row may change it, so a run's own is in its spec.
     overrides: dict[str, Value]
-    max_det: dict[str, int]  # By dataset, where crowded images need more than the recipe's.
     version: int
-    splits: dict[str, SplitInfo]  # By dataset.
+    splits: dict[str, SplitInfo]  # By dataset, as the tables name it. `SplitInfo.dataset` is its real name.
     replaced_splits: tuple[str, ...]  # Names that have since been given to other splits.
     seeds: tuple[int, ...]
     protocol: ScoringProtocol  # The one that its tables show.
@@ -103,7 +103,8 @@ class Experiment:
     tables: tuple[Table, ...]  # Those worth showing. A table may also name datasets that are not in `splits`.
     rows: dict[tuple[str, str], RowRuns]  # By model and dataset.
     tries: Sequence[Try]  # All of the workspace's, which answers are corrected for.
-    distinctions: tuple[str, ...] = ()  # Phrases that tell it from the workspace's other experiments of its study.
+    purpose: Purpose = "test"
+    earlier: int = 0  # The number of an earlier version of the study. 0 for today's.
     _analyses: dict[str, Analysis | None] = field(default_factory=dict, init=False, repr=False)  # By run id.
     memo: dict[object, Any] = field(default_factory=dict, init=False, repr=False)  # For `gains.once`.
 
@@ -120,7 +121,12 @@ class Experiment:
         return list({run.spec.id: run for row in self.rows.values() for run in row.runs}.values())
 
     def runs_on(self, dataset: str) -> list[Run]:
-        return [run for run in self.all_runs if run.spec.split_id == self.splits[dataset].id]
+        folds = {fold.id for fold in self.splits[dataset].each_fold}
+        return [run for run in self.all_runs if run.spec.split_id in folds]
+
+    @property
+    def has_results(self) -> bool:
+        return any(run.result for run in self.all_runs)
 
     def row_runs(self, table: Table) -> list[RowRuns]:
         """Return the runs of each of a table's rows, on each dataset that it shows."""
@@ -149,6 +155,9 @@ class Experiment:
 
         The result is empty where no run is done, or where the subset has no such object.
         """
+        if metric in self._further_metrics:
+            found = self.further_scores(model, dataset, metric, protocol, subset) or {}
+            return {seed: score for seed, score in found.items() if score is not None}
         by_seed = {}
         for run in self.runs(model, dataset).done:
             split = self.splits[dataset]
@@ -159,6 +168,27 @@ class Experiment:
             if scores and (score := getattr(scores, metric)) is not None:
                 by_seed[run.spec.seed] = score
         return by_seed
+
+    def further_scores(
+        self, model: str, dataset: str, column: str, protocol: ScoringProtocol | None = None, subset: str | None = None
+    ) -> dict[int, float | None] | None:
+        """Return AP75 or an AP by the study's own sizes, by seed. Return None if some run's detections are gone."""
+        if (metric := self._further_metrics.get(column)) is None:
+            return {}
+        scored: ScoredSubset = "test" if (subset or reported_subset(self.splits[dataset])) == "test" else "val"
+        wanted = self._further_metrics.values()  # One matching of a run's detections gives them all.
+        found = {
+            run.spec.seed: self.supplements.scores(run.folder, run.spec, protocol or self.protocol, scored, wanted)
+            for run in self.runs(model, dataset).done
+        }
+        is_whole = all(metric in scores for scores in found.values())
+        return {seed: scores[metric] for seed, scores in found.items()} if is_whole else None
+
+    @cached_property
+    def _further_metrics(self) -> dict[str, str]:
+        """Name, by column, the metrics that a result does not hold."""
+        own = {column: metric for column, metric in self.study.sizes.items() if metric != COCO_SIZES.get(column)}
+        return {"ap75": "ap75"} | own
 
     def analyses(self, model: str, dataset: str) -> dict[int, Analysis]:
         """Return the replicate scores, error kinds and PR curves of the done runs that have them, by seed."""
@@ -178,7 +208,8 @@ class Experiment:
             subset = reported_subset(split)
             runs = [run for run in self.runs_on(dataset) if run.state == "done"]
             stored = {run.spec.id: run.folder.analysis(self.protocol, subset) for run in runs}
-            if not all(stored.values()) or len({each.draws for each in stored.values() if each}) > 1:
+            draws = {(run.spec.split_id, each.draws) for run in runs if (each := stored[run.spec.id])}
+            if not all(stored.values()) or len(draws) > len(dict(draws)):
                 from rsrepro.runs.analysis import Analyses  # Most reports need neither its imports nor the labels.
 
                 analyses = Analyses(self.workspace)
@@ -213,6 +244,12 @@ class Experiment:
         """Return the one name that the report calls a model by."""
         return self._names[model]
 
+    def table_name(self, table: Table) -> str:
+        """Return the stem of a table's files, which no edit of the study changes."""
+        return file_stem(
+            f"{table.name}-{self.splits[table.datasets[0]].name}" if table.name else f"table-{table.number}"
+        )
+
     def dataset_label(self, dataset: str) -> str:
         return self.study.datasets.get(dataset, dataset)
 
@@ -222,25 +259,11 @@ class Experiment:
         return self.study.recipe.amp and not self.recipe.amp and "amp" not in self.overrides
 
     @cached_property
-    def id(self) -> str:
-        """Hash all that keeps it apart from other experiments."""
-        splits = [self.splits[dataset].id for dataset in sorted(self.splits)]
-        content = [layout_id(self.study), self.recipe.identity(), self.version, splits]
-        # A control, a reading or a sweep can be added without a new id. So can a built-in model, whose identity is its
-        # name.
-        in_main_tables = {row.model for table in self.study.tables if not table.supplementary for row in table.rows}
-        supplementary = self.study.models.keys() - in_main_tables
-        identities = (spec.identity() for name, spec in sorted(self.models.items()) if name not in supplementary)
-        content += [identity for identity in identities if not isinstance(identity, str)]
-        content += [[dataset, cap] for dataset, cap in sorted(self.max_det.items())]
-        return digest(content)[:8]
-
-    @cached_property
     def folder(self) -> Path:
-        """Name its folder in the report. The words are for people, and the id keeps apart whatever they do not."""
-        data = file_stem("-".join(self.splits[dataset].name for dataset in sorted(self.splits)))
-        changes = file_stem("-".join(f"{key}{value}" for key, value in self.overrides.items()) or "full-recipe")
-        return Path(file_stem(self.study.name), f"{data[:40]}_{changes[:40]}_{self.id}")
+        """Name its folder in the report."""
+        if self.earlier:
+            return Path(self.study.name, "history", str(self.earlier))
+        return Path(self.study.name, file_stem("_".join(self.variation)))
 
     @cached_property
     def _names(self) -> dict[str, str]:
@@ -248,9 +271,9 @@ class Experiment:
 
 
 def model_names(study: Study, models: Mapping[str, ModelSpec]) -> dict[str, str]:
-    """Give each model one name: its label in the study's first table that has one for it, or else the catalog's."""
+    """Give each model one name: the user's label, or its label in the first table that has one, or the catalog's."""
     rows = (row for table in reversed(study.tables) for row in table.rows)
-    labels = {row.model: row.label for row in rows if row.label != row.model}
+    labels = {row.model: row.label for row in rows if row.label != row.model} | study.labels
     return {model: labels.get(model) or spec.label for model, spec in models.items()}
 
 
@@ -261,18 +284,5 @@ def reported_subset(split: SplitInfo) -> ScoredSubset:
 
 def file_stem(text: str) -> str:
     """Make text safe on every file system, in a link and in LaTeX's \\input, keeping distinct texts distinct."""
-    safe = re.sub(r"[^\w.-]+", "-", text).strip(".-")
+    safe = re.sub(r"[^\w.=-]+", "-", text)[:120].strip(".-")
     return safe if safe == text else f"{safe}-{digest(text)[:6]}".lstrip("-")
-
-
-def table_layout(study: Study) -> list[tuple[str, tuple[str, ...], list[object]]]:
-    """List the number, datasets and networks of each table that is not supplementary. Text and figures are left out."""
-    return [
-        (table.number, table.datasets, [study.models[row.model].identity() for row in table.rows])
-        for table in study.tables
-        if not table.supplementary
-    ]
-
-
-def layout_id(study: Study) -> str:
-    return digest([study.name, table_layout(study)])

@@ -10,7 +10,7 @@ import io
 import os
 import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -67,9 +67,14 @@ class ReportFolder:
         path = self._place(name, None)
         return path.read_bytes() if path.exists() else b""
 
-    def remove_stale(self) -> None:
-        """Remove what earlier reports wrote and this one did not, and the folders that this leaves empty."""
-        for path in set(self.root.rglob("*")) - self._current:
+    def keep(self, folder: Path) -> None:
+        """Spare a folder's files, although this report did not write them."""
+        self._current.update((self.root / folder).glob("*"))
+
+    def remove_stale(self, folders: Iterable[str] = ("",)) -> None:
+        """Remove what earlier reports wrote and this one did not, at the top and under `folders`."""
+        found = {*self.root.glob("*"), *(path for folder in folders for path in (self.root / folder).rglob("*"))}
+        for path in found - self._current:
             if self._is_ours(path):
                 path.unlink(missing_ok=True)
                 with suppress(OSError):  # It is not empty.

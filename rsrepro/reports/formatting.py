@@ -1,14 +1,14 @@
 """Put numbers and circumstances into words, so that tables, figures and prose all say them alike."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain, groupby
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
+from math import isinf
 
 from rsrepro.catalog.spec import ModelSpec
-from rsrepro.metrics.scores import ScoringProtocol
-from rsrepro.records import digest
+from rsrepro.metrics.scores import ScoringProtocol, size_bounds
 from rsrepro.reports.experiment import Experiment
 from rsrepro.splits.info import SplitInfo
-from rsrepro.studies.recipe import Value
+from rsrepro.studies.recipe import Value, differences
 from rsrepro.studies.request import TRAINING_VERSION
 from rsrepro.utils import counted, listed
 
@@ -18,7 +18,6 @@ PROTOCOL_MEANINGS: dict[ScoringProtocol, str] = {
 }
 ORIENTED_OVERLAP: dict[ScoringProtocol, str] = {"paper": "ProbIoU, as in Ultralytics", "strict": "exact polygon IoU"}
 METRICS = {"precision": "P", "recall": "R", "map50": "mAP50", "map50_95": "mAP50:95"}
-OBJECT_SIZES = {"ap_small": "small", "ap_medium": "medium", "ap_large": "large"}
 
 
 def points(fraction: float, decimals: int = 2, *, plain: bool = False) -> str:
@@ -67,7 +66,18 @@ def ratio(terms: Iterable[int]) -> str:
 
 
 def starting_weights(spec: ModelSpec) -> str:
-    return f"the weights {spec.weights.file_name} ({spec.weights.sha256[:6]})" if spec.weights else "random weights"
+    return f"the weights {spec.weights.file_name}" if spec.weights else "random weights"
+
+
+def size_name(column: str) -> str:
+    return column.removeprefix("ap_").replace("_", " ")
+
+
+def size_rule(experiment: Experiment) -> str:
+    """Say which objects each AP by size is over."""
+    sizes = ((size_name(column), *size_bounds(metric)) for column, metric in experiment.study.sizes.items())
+    ranges = (f"{name} {f'over {low:g}' if isinf(high) else f'{low:g}–{high:g}'}" for name, low, high in sizes)
+    return f"AP by size is AP50:95, by the root of an object's area in pixels of the original image: {listed(ranges)}."
 
 
 def scored_subset(split: SplitInfo) -> str:
@@ -79,8 +89,18 @@ def split_rule(split: SplitInfo) -> str:
     """Say how a split was made."""
     rule = {"official": "the dataset's official lists", "lists": "given lists"}.get(split.kind)
     if rule is None:
-        manner = "image by image" if split.per_image else "same ground kept together"
-        rule = f"class-balanced {ratio(split.ratio)}, seed {split.seed}, {manner}"
+        manner = f"{'the given groups and ' if split.groups_id else ''}overlapping images kept together"
+        manner = "image by image" if split.per_image else "" if split.independent else manner
+        rule = (
+            f"{'class-balanced ' if split.is_balanced else ''}{ratio(split.reached_ratio)}, seed {split.seed}, {manner}"
+        )
+        rule = rule.removesuffix(", ")
+    if split.independent:
+        rule += f"; {'the given groups' if split.groups_id else 'images'} stated to be independent"
+    if split.cut_clips:
+        rule += "; long video cut into stretches of time"
+    if split.folds:
+        rule += f"; {split.fold_count} folds, of which a run takes its seed modulo {split.fold_count}"
     if split.pooled:
         rule += ", after pooling the dataset's own lists"
     if split.tiling:
@@ -93,9 +113,9 @@ def split_rule(split: SplitInfo) -> str:
 
 
 def leak(split: SplitInfo) -> str:
-    """Say how much of the scored ground was trained on. It is empty where none was."""
+    """Say how many scored images overlap one that was trained on. It is empty where none does."""
     if split.overlap is None:
-        return "" if split.synthetic else "It may leak: it was not checked for ground that training shows too."
+        return "" if split.synthetic else "The split may leak: it was not checked for overlapping images."
     counts = [
         ("validation", split.overlap.val_images, split.val_images, "training"),
         ("test", split.overlap.test_images, split.test_images, "training or validation"),
@@ -105,80 +125,68 @@ def leak(split: SplitInfo) -> str:
         if count:
             # Overlap is counted in whole scenes, and a tiled split knows only how many tiles it has.
             images = counted(count, f"{subset} scene") if split.tiling else f"{count:,} of {total:,} {subset} images"
-            clauses.append(f"{images} {'shows' if count == 1 else 'show'} ground that {where} shows too")
-    return f"It leaks: {', and '.join(clauses)}." if clauses else ""
+            clauses.append(f"{images} {'overlaps' if count == 1 else 'overlap'} a {where} image")
+    return f"The split leaks: {', and '.join(clauses)}." if clauses else ""
 
 
 def recipe_changes(experiment: Experiment) -> list[str]:
-    """Say how training differed from what the study asks for today, and from the study's other experiments."""
+    """Say how training differed from what the study asks for today."""
     sentences = []
     if experiment.overrides:
         sentences.append(f"Recipe overridden: {', '.join(assignments(experiment.overrides))}.")
-    if others := [each for each in experiment.distinctions if each not in assignments(experiment.overrides)]:
-        sentences.append(f"With {listed(others)}.")
-    if experiment.is_in_full_precision:
-        sentences.append("Trained in full precision.")
-    if experiment.is_outdated:
+    if experiment.earlier:
         sentences.append("From an earlier version of the study.")
     if experiment.version != TRAINING_VERSION:
         sentences.append(f"Training version {experiment.version}; the current one is {TRAINING_VERSION}.")
     return sentences
 
 
-def title_suffix(experiment: Experiment, *more: str) -> str:
-    """End a title or a caption with what sets an experiment apart, so that two never look alike."""
-    items = [*more, *experiment.distinctions]
-    if experiment.recipe.fraction < 1:
-        items.append(f"fraction={experiment.recipe.fraction}")
-    return f", with {listed(dict.fromkeys(items))}" if items else ""
+def title_suffix(experiment: Experiment) -> str:
+    """End a title or a caption with what sets an experiment apart from its study as the file has it."""
+    if not experiment.earlier:
+        return f" ({', '.join(experiment.variation)})" if experiment.variation else ""
+    words = ", ".join(dict.fromkeys([*experiment.variation, *_edits_since(experiment)]))
+    return f" (earlier version {experiment.earlier}{': ' if words else ''}{words})"
 
 
-def distinctions(experiment: Experiment, experiments: Sequence[Experiment]) -> tuple[str, ...]:
-    """Describe whatever tells an experiment from the others that have its study's name or title."""
-    study, facts = experiment.study, _facts(experiment)
-    topics: set[str] = set()
-    other_differences: set[str] = set()
-    for other in experiments:
-        if other is experiment or (other.study.name != study.name and other.study.title != study.title):
-            continue
-        if differing := {topic for topic, words in _facts(other).items() if facts.get(topic, words) != words}:
-            topics |= differing
-            continue
-        extra = (f"a row for {experiment.name(model)}" for model in experiment.models if model not in other.models)
-        lacking = (f"no row for {other.name(model)}" for model in other.models if model not in experiment.models)
-        other_differences.add(next(chain(extra, lacking), f"the id {experiment.id}"))
-    return (*(words for topic, words in facts.items() if topic in topics), *sorted(other_differences))
-
-
-def _facts(experiment: Experiment) -> dict[str, str]:
-    """Describe everything that may differ between two experiments of one study, by topic."""
-    study, recipe = experiment.study, experiment.recipe
-    facts = {"study": f"the study {study.name}", "version": f"training version {experiment.version}"}
-    facts |= {key: f"{key}={setting(value)}" for key, value in recipe}
-    facts |= {f"split {name}": f"split {split.name} ({split.id[:6]})" for name, split in experiment.splits.items()}
-    if "max_det" not in experiment.overrides:
-        for dataset in experiment.splits:
-            facts[f"cap {dataset}"] = f"max_det={experiment.max_det.get(dataset, recipe.max_det)} on {dataset}"
-    facts["starting weights"] = starting_weights(experiment.models[study.baseline])
-    for model, spec in experiment.models.items():
-        if model != study.control:  # The control changes whenever the full model does.
-            versions = [(part.name, part.identity()) for part in spec.custom] + list(spec.revisions)
-            facts |= {f"part {name}": f"version {digest(content)[:6]} of {name}" for name, content in versions}
-    return facts
+def _edits_since(experiment: Experiment) -> Iterator[str]:
+    """Describe how an earlier version of a study differs from today's."""
+    then, now = experiment.study, experiment.source.study
+    yield from assignments(differences(then.recipe, now.recipe))
+    if then.baseline != now.baseline:
+        yield f"baseline {experiment.name(then.baseline)}"
+    starts = [study.models[study.baseline].weights for study in (then, now)]
+    if len({start and start.sha256 for start in starts}) > 1:
+        yield f"from {starting_weights(then.models[then.baseline])}"
+    parts = {part.name: part.identity() for part in now.custom}
+    for part in then.custom:
+        if part.name != "control" and parts.get(part.name, part.identity()) != part.identity():
+            yield f"an earlier {part.label}"
+    if lost := [name for name in then.modules if name not in now.modules]:
+        yield f"with {listed(then.modules[name] for name in lost)}"
+    yield from (f"an earlier split {name}" for name in experiment.replaced_splits)
 
 
 def what_ran(experiment: Experiment, model: str) -> str:
     """Say which model stands behind a name that does not tell. It is empty where the name does."""
+
+    def plain(text: str) -> str:
+        return text.lower().replace("yolov", "yolo")  # Papers write both YOLOv11n and YOLO11n.
+
     name, spec = experiment.name(model), experiment.models[model]
-    network = spec.network.label.replace("YOLOv", "YOLO")  # Papers write both YOLOv11n and YOLO11n.
-    is_plain = name == spec.label or f"{name} ".replace("YOLOv", "YOLO").startswith(f"{network} ")
+    is_value = all(table.varies for table in experiment.study.tables if model in (row.model for row in table.rows))
+    if model not in experiment.study.labels and is_value:
+        return ""
+    is_plain = plain(name) == plain(spec.label) or plain(f"{name} ").startswith(plain(f"{spec.network.label} "))
     return "" if is_plain else f"{name} is {spec.label}."
 
 
 def own_recipe(experiment: Experiment, model: str) -> str:
     """Say how a row's training differs from the baseline's. It is empty where it does not."""
     own = assignments(experiment.models[model].settings)
-    clauses = [f"trains with {listed(own)}"] if own else []
+    is_swept = any(table.varies and model in (row.model for row in table.rows) for table in experiment.study.tables)
+    says_so = is_swept and len(own) == 1 and experiment.name(model).startswith(own[0].partition("=")[0] + "=")
+    clauses = [f"trains with {listed(own)}"] if own and not says_so else []
     start = starting_weights(experiment.models[model])
     if start != starting_weights(experiment.models[experiment.study.baseline]):
         clauses.append(f"starts from {start}")
@@ -203,35 +211,25 @@ def binding_cap(experiment: Experiment, dataset: str) -> list[str]:
     ]
 
 
-def split_conditions(split: SplitInfo) -> list[str]:
-    """Describe a split, with its leak."""
-    clauses = [split_rule(split)]
-    if split.partial:
-        clauses.append("a partial copy of the dataset")
-    if split.oriented:
-        clauses.append("oriented boxes")
-    sentences = [f"Split {split.name}: {'; '.join(clauses)}.", leak(split)]
-    if split.synthetic:
-        sentences.append("Synthetic data: these figures say nothing about real imagery.")
-    return list(filter(None, sentences))
+def split_caveats(split: SplitInfo) -> list[str]:
+    """Say what is wrong or unusual about a split's data."""
+    remarks = {
+        "Synthetic data: these figures say nothing about real imagery.": split.synthetic,
+        "The copy of the dataset is partial.": split.partial,
+        "Boxes are oriented.": split.oriented,
+    }
+    return [*filter(None, [leak(split)]), *(remark for remark, holds in remarks.items() if holds)]
 
 
-def conditions(experiment: Experiment, datasets: Iterable[str], seeds: Iterable[int], *, protocol: bool = True) -> str:
-    """Write the note under every table and figure, which lets its numbers be read out of context.
+def caveats(experiment: Experiment, datasets: Sequence[str], *, protocol: bool = True) -> str:
+    """Say what makes a table or a figure differ from a clean one. All that is usual stands once, in the methods.
 
     `protocol` is off where the numbers rest on both protocols, or on neither.
     """
-    seeds, recipe = set(seeds), experiment.recipe
-    sentences = [f"Protocol: {experiment.protocol} ({PROTOCOL_MEANINGS[experiment.protocol]})."] if protocol else []
-    sentences.append(f"{named_seeds(seeds).capitalize()}." if seeds else "No run has finished.")
-    start = starting_weights(experiment.models[experiment.study.baseline])
-    sentences.append(f"{counted(recipe.epochs, 'epoch')} at {recipe.imgsz} px, from {start}.")
-    sentences += [*fraction_used(experiment), *recipe_changes(experiment)]
+    sentences = [*recipe_changes(experiment), *fraction_used(experiment)]
+    if protocol and (experiment.protocol, experiment.study.protocol) != ("strict", "strict"):
+        sentences.append(f"Protocol: {experiment.protocol} ({PROTOCOL_MEANINGS[experiment.protocol]}).")
     for dataset in datasets:
-        split = experiment.splits[dataset]
-        sentences += split_conditions(split)
-        if protocol:
-            overlap = f", by {ORIENTED_OVERLAP[experiment.protocol]}" if split.oriented else ""
-            sentences.append(f"Scores are on its {scored_subset(split)} subset{overlap}.")
-        sentences += binding_cap(experiment, dataset)
+        if own := [*split_caveats(experiment.splits[dataset]), *binding_cap(experiment, dataset)]:
+            sentences += [f"{experiment.dataset_label(dataset)}:", *own] if len(datasets) > 1 else own
     return " ".join(sentences)

@@ -1,139 +1,290 @@
-"""Join a workspace's requests to its runs, as experiments.
+"""Join each study to the workspace's runs, as experiments.
 
-Every request that fits an experiment adds the rows and seeds that it asked for. The numbers come from the runs that
-exist, whoever asked for them.
+The study gives the tables and their rows. Its requests give only what the command line chose: splits, seeds, changes to
+the recipe and further models. The numbers come from the runs that exist, whoever asked for them.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from itertools import product
+from typing import NamedTuple
 
-from rsrepro.records import digest
-from rsrepro.reports.experiment import Experiment, RowRuns, Run, layout_id, table_layout
-from rsrepro.runs.requests import list_requests
-from rsrepro.runs.tries import Try, list_tries
+from rsrepro.catalog.spec import ModelSpec, Observed
+from rsrepro.errors import UserError
+from rsrepro.reports import formatting
+from rsrepro.reports.experiment import Experiment, RowRuns, Run
+from rsrepro.reports.sources import StudySource, list_studies
+from rsrepro.runs.requests import list_saved_requests
+from rsrepro.runs.stored import StoredRuns, rows_of
+from rsrepro.runs.tries import list_tries
 from rsrepro.splits.info import SplitInfo, list_splits
-from rsrepro.studies.load import PAPERS, load_study
-from rsrepro.studies.plan import other_models_table
-from rsrepro.studies.request import Request
+from rsrepro.studies.plan import copy_tables, max_det_for, named_models, other_models_table
+from rsrepro.studies.recipe import Value, changed, differences
+from rsrepro.studies.request import TRAINING_VERSION, Purpose, Request, RunSpec
 from rsrepro.studies.study import Study, Table
 from rsrepro.workspace import Workspace
 
+RowKey = tuple[str, str]
+"""A model and a dataset."""
 
-def list_experiments(workspace: Workspace) -> list[Experiment]:
-    """Read a workspace's experiments, each under its study's own protocol. The one last asked for comes first."""
-    requests = [(request, _choices(request)) for request in reversed(list_requests(workspace))]
-    # A table can span datasets, so requests on different ones make one experiment. Where a dataset has had several
-    # splits, the one last asked for joins the other datasets.
-    experiments: list[dict[object, object]] = []
-    for _, own in requests:
-        if any(own.items() <= each.items() for each in experiments):
-            continue
-        fitting = (each for each in experiments if all(each.get(key, value) == value for key, value in own.items()))
-        if (choices := next(fitting, None)) is None:
-            experiments.append(dict(own))
+
+class _Variation(NamedTuple):
+    """What a command line changed. Requests that differ in this are never averaged."""
+
+    purpose: Purpose
+    overrides: tuple[tuple[str, Value], ...]
+    amp: bool
+    version: int
+    splits: tuple[str, ...]  # Those not named after their datasets, where the tables' names would not tell.
+
+    @classmethod
+    def of(cls, request: Request, study: Study) -> "_Variation":
+        recipe = changed(study.recipe, request.overrides)
+        overrides = differences(recipe, study.recipe)
+        if not request.max_det and max_det_for(request.study, (), request.splits, request.recipe):  # It was held down.
+            overrides["max_det"] = request.recipe.max_det
+        has_amp = request.allows_amp and (request.recipe.amp or not request.study.recipe.amp)
+        others = sorted(split.name for split in request.splits.values() if split.name != split.dataset)
+        return cls(
+            request.purpose,
+            tuple(item for item in overrides.items() if item != ("amp", False)),
+            recipe.amp and has_amp,
+            request.version,
+            tuple(others) if study.is_numbered else (),
+        )
+
+    @property
+    def words(self) -> tuple[str, ...]:
+        version = [] if self.version == TRAINING_VERSION else [f"training-version={self.version}"]
+        words = [*formatting.assignments(dict(self.overrides)), *(f"split={name}" for name in self.splits), *version]
+        return tuple(words if self.purpose == "test" else [self.purpose, *words])
+
+
+def list_experiments(workspace: Workspace, *, history: bool = False, named: str | None = None) -> list[Experiment]:
+    """Read a workspace's experiments, each under its study's own protocol. The one last asked for comes first.
+
+    Args:
+        workspace: Holds the requests and the runs.
+        history: Add the earlier versions of each study that have finished runs of their own. They come last.
+        named: The value of `--study`, in case that file has moved.
+    """
+    saved = list_saved_requests(workspace)
+    requests = [each.request for each in saved]
+    reader = _Reader(workspace, requests)
+    current: list[tuple[Request, Experiment]] = []
+    earlier: list[Experiment] = []
+    for source in list_studies(workspace, saved, named):
+        own = list(reader.current(source))
+        current += own
+        if history:
+            earlier += reader.earlier(source, [experiment for _, experiment in own])
+    order = {id(request): index for index, request in enumerate(requests)}
+    return [*(experiment for _, experiment in sorted(current, key=lambda each: -order[id(each[0])])), *earlier]
+
+
+class _Reader:
+    """Makes a workspace's experiments, and reads each run once."""
+
+    def __init__(self, workspace: Workspace, requests: Sequence[Request]) -> None:
+        self._workspace, self._stored = workspace, StoredRuns(workspace, requests)
+        self._splits = {split.name: split for split in list_splits(workspace)}
+        self._tries = list_tries(workspace)
+        self._runs: dict[str, Run] = {}
+        self._asked: dict[int, list[RunSpec]] = {}
+
+    def current(self, source: StudySource) -> Iterator[tuple[Request, Experiment]]:
+        """Yield an experiment for each way in which a study was run, with the latest of its requests."""
+        groups: dict[_Variation, list[Request]] = defaultdict(list)
+        for request in source.requests:
+            groups[_Variation.of(request, source.study)].append(request)
+        made = {key: self._join(source, source.study, key, group) for key, group in groups.items()}
+        kept = {key for key, each in made.items() if each.has_results or groups[key][-1] is source.requests[-1]}
+        # The study as its file has it always keeps its paths, even when no run fits it any longer.
+        if all(key.words for key in kept):
+            kept.update([key for key in made if not key.words][-1:])
+        for key in filter(kept.__contains__, made):
+            experiment = made[key]
+            if not key.amp and key._replace(amp=True) in kept:
+                experiment = replace(experiment, variation=(*key.words, "amp=false"))
+            yield groups[key][-1], experiment
+
+    def earlier(self, source: StudySource, current: Sequence[Experiment]) -> Iterator[Experiment]:
+        """Yield the stored forms of a study that have finished runs which its `current` experiments lack."""
+        shown = {run.spec.id for experiment in current for run in experiment.all_runs}
+        versions: dict[object, list[Request]] = defaultdict(list)
+        for request in source.requests:
+            if any(spec.id not in shown and self._run(spec).result for spec in self._specs(request)):
+                rows = ((model, request.run_spec(model, dataset, 0).variant_id) for dataset, model in rows_of(request))
+                versions[frozenset(rows), _Variation.of(request, request.study)].append(request)
+        for number, group in enumerate(versions.values(), 1):
+            study = group[-1].study.model_copy(update={"name": source.study.name})
+            yield replace(
+                self._join(source, study, _Variation.of(group[-1], study), group, is_earlier=True), earlier=number
+            )
+
+    def _join(
+        self, source: StudySource, study: Study, key: _Variation, requests: Sequence[Request], is_earlier: bool = False
+    ) -> Experiment:
+        """Read the runs that fill a study's tables under one variation."""
+        splits = self._splits_of(study, requests)
+        requested = set().union(*map(_split_names, requests))
+        study, tables = _tables_on(study, splits, requests)
+        others, in_tables = _other_models(study, requests), set(_row_keys(tables))
+        for dataset, split in splits.items():
+            named = {name for each in requests if split.name in _split_names(each) for name in each.only_models}
+            if models := [name for name in others if name in named and (name, dataset) not in in_tables]:
+                table = other_models_table(study, dataset, models)
+                tables.append(table if study.is_numbered else table.model_copy(update={"name": "other"}))
+
+        overrides = dict(key.overrides)
+        recipe = changed(study.recipe, overrides | {"amp": key.amp})
+        seeds = tuple(sorted({seed for request in requests for seed in request.seeds}))
+        changes = {
+            "study": study,
+            "recipe": recipe,
+            "splits": splits,
+            "seeds": seeds,
+            "table_numbers": (),
+            "extra_tables": tuple(tables),
+            "only_models": others,
+            "max_det": max_det_for(study, overrides, splits, recipe),
+        }
+        joined = self._stored.bind(requests[-1].replace(**changes), _observed(requests, splits) if is_earlier else None)
+
+        asked = {spec.id for request in requests for spec in self._specs(request)}
+        rows: dict[RowKey, RowRuns] = {}
+        for model, dataset in _row_keys(tables):
+            if dataset in splits:
+                runs = (self._run(joined.run_spec(model, dataset, seed)) for seed in seeds)
+                # A finished run counts whoever asked for it: another study may have the same baseline.
+                rows[model, dataset] = RowRuns(tuple(run for run in runs if run.result or run.spec.id in asked))
+
+        if study.is_numbered:  # A paper has many tables, of which few are usually wanted.
+            rows = {place: row for place, row in rows.items() if row.runs}
+            numbers = {number for request in requests for number in _asked_tables(request, tables)}
+            tables = [table for table in tables if table.number in numbers or _is_filled(table, rows)]
         else:
-            choices.update(own)
+            filled = {dataset for (model, dataset), row in rows.items() if row.done and model != study.baseline}
+            splits = {name: split for name, split in splits.items() if split.name in requested or name in filled}
+            rows = {place: row for place, row in rows.items() if place[1] in splits}
+            tables = [table for table in tables if table.datasets[0] in splits]
+        # Making a split again counts its overlap, if that was not known.
+        today = {dataset: self._splits.get(split.name, split) for dataset, split in splits.items()}
+        return Experiment(
+            workspace=self._workspace,
+            source=source,
+            study=study,
+            purpose=key.purpose,
+            variation=key.words,
+            recipe=recipe,
+            overrides=overrides,
+            version=key.version,
+            splits={name: today[name] if today[name].id == split.id else split for name, split in splits.items()},
+            replaced_splits=tuple(split.name for name, split in splits.items() if today[name].id != split.id),
+            seeds=seeds,
+            protocol=study.protocol,
+            models=study.models | joined.only_models,
+            tables=tuple(tables),
+            rows=rows,
+            tries=self._tries,
+        )
 
-    latest = {request.study.name: request.study for request, _ in reversed(requests)}
-    splits = {split.name: split for split in list_splits(workspace)}
-    groups = ([request for request, own in requests if own.items() <= choices.items()] for choices in experiments)
-    tries = list_tries(workspace)
-    return [_join(workspace, group, latest[group[0].study.name], splits, tries) for group in groups]
+    def _splits_of(self, study: Study, requests: Sequence[Request]) -> dict[str, SplitInfo]:
+        """Return the splits last asked for under each name, and those of datasets that the study has since gained.
 
+        They are keyed as the tables name them: by dataset, or by DATASET/SPLIT where a split needs tables of its own.
+        """
+        splits = (
+            {} if study.is_numbered else {name: self._splits[name] for name in study.datasets if name in self._splits}
+        )
+        splits = {name: split for name, split in splits.items() if split.dataset == name}
+        for request in requests:
+            for dataset, split in request.splits.items():
+                if dataset in study.datasets or dataset not in request.study.datasets:  # Or else it was taken out.
+                    splits[dataset if study.is_numbered or split.name == dataset else f"{dataset}/{split.name}"] = split
+        places = {dataset: place for place, dataset in enumerate(study.datasets)}
+        return dict(sorted(splits.items(), key=lambda item: (places.get(item[1].dataset, len(places)), item[0])))
 
-def _choices(request: Request) -> dict[object, object]:
-    """Return what a request decides about its runs. Two requests clash where they give one key different values."""
-    choices: dict[object, object] = {"study": (layout_id(request.study), request.recipe, request.version)}
-    choices |= {("split", name): (split.id, request.max_det.get(name)) for name, split in request.splits.items()}
-    return choices | {("model", name): spec.identity() for name, spec in request.only_models.items()}
+    def _specs(self, request: Request) -> list[RunSpec]:
+        if id(request) not in self._asked:
+            self._asked[id(request)] = request.run_specs()
+        return self._asked[id(request)]
 
-
-def _join(
-    workspace: Workspace,
-    requests: Sequence[Request],
-    latest: Study,
-    current_splits: Mapping[str, SplitInfo],
-    tries: Sequence[Try],
-) -> Experiment:
-    """Read the runs of one experiment's requests, of which the newest comes first."""
-    merged = _merged(requests, current_splits)
-    asked_seeds: dict[tuple[str, str], set[int]] = defaultdict(set)
-    for request in requests:
-        for dataset in request.splits:
-            for model in request.models(dataset):
-                asked_seeds[model, dataset].update(request.seeds)
-
-    tables = [*merged.study.tables, *merged.extra_tables]
-    in_no_table = asked_seeds.keys() - {key for table in tables for key in _row_keys(table)}
-    for dataset in merged.splits:
-        if others := [model for model in merged.only_models if (model, dataset) in in_no_table]:
-            tables.append(other_models_table(merged.study, dataset, others))
-
-    rows = {}
-    for model, dataset in dict.fromkeys(key for table in tables for key in _row_keys(table)):
-        if dataset in merged.splits:
-            runs = (Run.read(workspace, merged.run_spec(model, dataset, seed)) for seed in merged.seeds)
-            # A finished run counts whoever asked for it: another study may have the same baseline.
-            if kept := tuple(run for run in runs if run.result or run.spec.seed in asked_seeds[model, dataset]):
-                rows[model, dataset] = RowRuns(kept)
-
-    done = {key for key, row in rows.items() if row.done}
-    asked_tables = {number for request in requests for number in _asked_tables(request, tables)}
-    return Experiment(
-        workspace=workspace,
-        paper=merged.paper,
-        study=merged.study,
-        is_outdated=_is_outdated(merged.study, latest),
-        recipe=merged.recipe,
-        overrides=merged.overrides,
-        max_det=merged.max_det,
-        version=merged.version,
-        splits=merged.splits,
-        replaced_splits=tuple(s.name for s in merged.splits.values() if current_splits.get(s.name, s).id != s.id),
-        seeds=merged.seeds,
-        protocol=merged.study.protocol,
-        models=merged.study.models | merged.only_models,
-        tables=tuple(table for table in tables if table.number in asked_tables or _is_filled(table, done)),
-        rows=rows,
-        tries=tries,
-    )
+    def _run(self, spec: RunSpec) -> Run:
+        if spec.id not in self._runs:
+            self._runs[spec.id] = Run.read(self._workspace, spec)
+        return replace(self._runs[spec.id], spec=spec)  # Two studies may give one network different names.
 
 
-def _merged(requests: Sequence[Request], current_splits: Mapping[str, SplitInfo]) -> Request:
-    """Add the splits, seeds, models and tables of all the requests to the first."""
-    study = _completed(requests[0].study)
-    splits = {dataset: split for each in reversed(requests) for dataset, split in each.splits.items()}
-    extra_tables = {table.number: table for each in requests for table in each.extra_tables}
-    for dataset, split in splits.items():
-        current = current_splits.get(split.name, split)
-        if current.id == split.id:  # Making a split again counts its overlap, if that was not known.
-            splits[dataset] = current
-        # The table of other models is made anew, from all the models that were asked for.
-        extra_tables.pop(other_models_table(study, dataset, ()).number, None)
-    only_models = {name: spec for each in requests for name, spec in each.only_models.items()}
-    changes = {
-        "study": study,
-        "splits": {dataset: splits[dataset] for dataset in (*study.datasets, *sorted(splits)) if dataset in splits},
-        "max_det": {dataset: cap for each in requests for dataset, cap in each.max_det.items()},
-        "seeds": tuple(sorted({seed for each in requests for seed in each.seeds})),
-        "only_models": dict(sorted(only_models.items())),
-        "extra_tables": tuple(extra_tables[number] for number in sorted(extra_tables)),
+def _observed(requests: Sequence[Request], splits: Mapping[str, SplitInfo]) -> dict[tuple[str, str], Observed | None]:
+    """Return what the user's code read when these requests were made, by dataset and model."""
+    keys = {split.name: key for key, split in splits.items()}
+    return {
+        (keys[request.splits[dataset].name], model): row.observed
+        for request in requests
+        for dataset, rows in request.runs.items()
+        for model, row in rows.items()
     }
-    return requests[0].model_copy(update=changes)
 
 
-def _completed(study: Study) -> Study:
-    """Take today's paper for one of format 1, which lacks the number of runs, the readings and the alternatives."""
-    if study.name not in PAPERS or "published_runs" in study.model_fields_set:
-        return study
-    paper = load_study(study.name)
-    return paper if (layout_id(paper), paper.recipe) == (layout_id(study), study.recipe) else study
+def _split_names(request: Request) -> set[str]:
+    return {split.name for split in request.splits.values()}
 
 
-def _row_keys(table: Table) -> list[tuple[str, str]]:
-    """List a table's rows on each of its datasets, as (model, dataset)."""
-    return [(row.model, dataset) for dataset, row in product(table.datasets, table.rows)]
+def _other_models(study: Study, requests: Sequence[Request]) -> dict[str, ModelSpec]:
+    """Return the models that `--model` named, as today's study defines them. A row that it has lost is left out."""
+    specs: dict[str, ModelSpec] = {}
+    for request in requests:
+        for name, spec in request.only_models.items():
+            is_studys = [part in request.study.custom for part in spec.custom]
+            if name in study.models:
+                specs[name] = study.models[name]
+            elif name in request.study.models:
+                continue
+            elif all(is_studys):
+                with suppress(UserError):  # The study may have lost one of its modules.
+                    specs |= named_models(study, [name])
+            elif not any(is_studys) or request.study.custom == study.custom:  # It is a model file.
+                specs[name] = spec
+    return dict(sorted(specs.items()))
+
+
+def _tables_on(study: Study, splits: Mapping[str, SplitInfo], requests: Sequence[Request]) -> tuple[Study, list[Table]]:
+    """Return a study's tables, with copies for further datasets and splits. The study learns of the further splits."""
+    numbers = {table.number for request in requests for table in request.extra_tables}
+    own, extra, labels = list(study.tables), [], dict(study.datasets)
+    for key, split in splits.items():
+        dataset = split.dataset
+        if dataset in study.datasets:
+            tables = [table for table in study.tables if dataset in table.datasets]
+        else:
+            patterns = (each for each in study.tables if not study.is_numbered or f"{each.number}-{dataset}" in numbers)
+            tables = copy_tables(study, patterns, split)
+        if key != dataset:
+            label = study.datasets.get(dataset, dataset)
+            labels[key] = f"{label} (split {split.name})"
+            own += [_renamed(table, dataset, key, label, labels[key]) for table in tables]
+        elif dataset not in study.datasets:
+            extra += tables
+    return study.model_copy(update={"tables": tuple(own), "datasets": labels}), own + extra
+
+
+def _renamed(table: Table, dataset: str, key: str, label: str, new_label: str) -> Table:
+    """Copy a table to another split of its dataset, with its published numbers."""
+    rows = (
+        row.model_copy(update={"published": {key: row.published.get(dataset, {})}}) if row.published else row
+        for row in table.rows
+    )
+    title = table.title.removesuffix(label) + new_label
+    changes = {"number": f"{table.number}-{key}", "title": title, "datasets": (key,), "rows": tuple(rows)}
+    return table.model_copy(update=changes)
+
+
+def _row_keys(tables: Iterable[Table]) -> list[RowKey]:
+    places = (place for table in tables for place in product(table.datasets, table.rows))
+    return list(dict.fromkeys((row.model, dataset) for dataset, row in places))
 
 
 def _asked_tables(request: Request, tables: Sequence[Table]) -> set[str]:
@@ -146,19 +297,12 @@ def _asked_tables(request: Request, tables: Sequence[Table]) -> set[str]:
     for dataset in request.splits:
         # The baseline is in most tables, so it chooses one only when it is alone.
         for model in [model for model in request.models(dataset) if model != baseline] or [baseline]:
-            holding = [table.number for table in named_first if (model, dataset) in _row_keys(table)]
+            holding = [table.number for table in named_first if (model, dataset) in _row_keys([table])]
             asked.update(holding[:1])
     return asked
 
 
-def _is_filled(table: Table, done: set[tuple[str, str]]) -> bool:
+def _is_filled(table: Table, rows: Mapping[RowKey, RowRuns]) -> bool:
     """Say whether runs made for other tables fill this one on some dataset, as an ablation's do a per-class table."""
+    done = {place for place, row in rows.items() if row.done}
     return table.kind == "setup" or any(all((row.model, name) in done for row in table.rows) for name in table.datasets)
-
-
-def _is_outdated(study: Study, latest: Study) -> bool:
-    """Say whether a study is superseded. The same rows on other datasets, as from `compare`, leave it standing."""
-    if layout_id(study) == layout_id(latest):
-        return False
-    own, newest = ({digest(models) for _, _, models in table_layout(each)} for each in (study, latest))
-    return own != newest or study.datasets.keys() <= latest.datasets.keys()

@@ -13,13 +13,13 @@ from rsrepro.reports.gather import list_experiments
 from rsrepro.reports.render.text import inert
 from rsrepro.runs.folder import list_runs
 from rsrepro.splits.info import SplitInfo, split_info
-from rsrepro.studies.study import ACCURACY_METRICS
+from rsrepro.studies.study import ACCURACY_METRICS, COCO_SIZES
 from rsrepro.workspace import Workspace
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_METRICS = (*ACCURACY_METRICS, *formatting.OBJECT_SIZES)
+_METRICS = (*ACCURACY_METRICS, *COCO_SIZES)
 _FROM_RESULT = (
     *("status", "best_epoch", "transferred_share", "train_seconds"),
     *("weights_sha256", "initial_weights_sha256"),
@@ -28,7 +28,7 @@ _FROM_COST = ("params", "params_unfused", "gflops", "fps", "network_ms")
 _IDS = ("run_id", "split_id", "recipe_id", "training_version")
 _CSV_COLUMNS = (
     *("paper", "dataset", "model", "seed", *ACCURACY_METRICS, "weights_sha256"),
-    *("status", "protocol", "overrides", "folder", *formatting.OBJECT_SIZES, "best_epoch"),
+    *("status", "protocol", "overrides", "folder", *COCO_SIZES, "best_epoch"),
     *(f"{protocol}_{metric}" for protocol in PROTOCOLS for metric in ACCURACY_METRICS),
     *("params", "params_unfused", "gflops", "fps", "fps_device", "train_device", "train_seconds"),
     *(*_IDS, "initial_weights_sha256", "test_map50", "test_map50_95", "network_ms", "transferred_share"),
@@ -59,7 +59,7 @@ def results(workspace: Workspace, *, every_score: bool = False) -> "pd.DataFrame
     import pandas as pd  # The report does not need it, and it is slow to import.
 
     lines = []
-    for run, split, shown_protocol, columns in _finished_runs(workspace, list_experiments(workspace)):
+    for run, split, shown_protocol, columns in _finished_runs(workspace, list_experiments(workspace, history=True)):
         shown = shown_protocol, reported_subset(split), ""
         # A diverged run has no scores, and gets one line.
         for (protocol, subset, class_name), scores in (_every_score(run, split) or {shown: None}).items():

@@ -1,23 +1,23 @@
-"""Write the page's prose: its first box, and its sections on spread, readings, the audit and the data."""
+"""Say what an experiment found, answer first: the page's first box, and the terminal's overview."""
 
 from collections import Counter
-from collections.abc import Sequence
-from itertools import product
+from collections.abc import Iterator, Sequence
 
-from scipy.special import chdtrc
-
-from rsrepro.datasets.known import KNOWN
 from rsrepro.reports import comparisons, formatting
-from rsrepro.reports.audit import Finding
+from rsrepro.reports.answers import tries_note
 from rsrepro.reports.comparisons import JUDGED_METRICS, Comparison
 from rsrepro.reports.experiment import Experiment
-from rsrepro.reports.render.table import Passage
-from rsrepro.reports.statistics import Answer, Verdict, holm, mean_std
-from rsrepro.reports.tables.results import training_command
-from rsrepro.studies.study import ACCURACY_METRICS
+from rsrepro.reports.fairness import fairness_warnings
+from rsrepro.reports.render.table import Cell, Column, Headline, PrintedTable, Section
+from rsrepro.reports.statistics import Answer, Verdict
+from rsrepro.reports.tables import cells, published
+from rsrepro.reports.tables.costs import cost_column
+from rsrepro.runs.tries import claims
+from rsrepro.studies.study import AccuracyMetric
 from rsrepro.utils import counted, listed
 
 _MOST_NAMES = 5  # More would crowd the box, so they are counted instead.
+_MOST_ROWS = 14  # The overview takes the rows of further tables while there is room.
 _ANSWERS = {
     Answer.HELPS: "It helps",
     Answer.PROMISING: "It is promising",
@@ -38,37 +38,105 @@ _AGREEMENT = {
 }
 
 
+def lead_metric(experiment: Experiment) -> AccuracyMetric:
+    """Return the metric that answers are given in first: mAP50, unless the study's columns put mAP50:95 before it."""
+    return next((each for name in experiment.study.columns for each in JUDGED_METRICS if each == name), "map50")
+
+
+def lead_gain(experiment: Experiment, gains: Sequence[Comparison], dataset: str) -> Comparison | None:
+    """Choose the gain that a dataset's answer is about: that of the study's claim, or else of its best row."""
+    rows = _measured_rows(experiment, gains, dataset)
+    if not rows:
+        return None
+    claimed = claims(experiment.study, rows[0].table)
+    candidates = [each for each in rows if each.model in claimed] or rows
+    return max(candidates, key=lambda each: (each.answer is not None, not each.instability, _value(each)))
+
+
+def headlines(experiment: Experiment, gains: Sequence[Comparison]) -> Iterator[Headline]:
+    """Yield each dataset's answer."""
+    for dataset in experiment.splits:
+        if each := lead_gain(experiment, gains, dataset):
+            claimed = claims(experiment.study, each.table)
+            is_best = len(claimed) > 1 and each.model in claimed and not each.instability
+            gain = f"{formatting.points(_value(each))} {formatting.METRICS[each.metric]}" if each.gain else ""
+            answer = each.answer or ("unstable" if each.instability else "no answer")
+            short = ", ".join(filter(None, [f"{experiment.name(each.model)} {gain}".strip(), answer, each.verdict]))
+            yield Headline(_finding(experiment, each, len(claimed) if is_best else 0), _remarks(each), short)
+
+
 def findings(experiment: Experiment, gains: Sequence[Comparison]) -> list[str]:
-    """Say for each dataset what the full model gains, then how the other rows fare. Warnings come last."""
-    study, sentences = experiment.study, []
-    # These pairs of a model and its baseline get a sentence of their own, after the full model's.
+    """Give each dataset's answer, then the other metric's, then how the other rows fare. Warnings come last."""
+    study, sentences, answers = experiment.study, [], headlines(experiment, gains)
+    # These pairs of a model and its baseline get a sentence of their own.
     featured = [(study.proposed, study.control)]
     featured += [(model, study.baseline) for model in comparisons.other_readings(experiment)]
     for dataset in experiment.splits:
-        measured = [each for each in gains if each.dataset == dataset and (each.gain or each.instability)]
-        rows = [each for each in measured if each.baseline == study.baseline] or measured
-        if not rows:
+        if not (main := lead_gain(experiment, gains, dataset)):
             continue
-        main = next((each for each in rows if each.model == study.proposed), rows[0])
-        shown = [each for each in measured if (each.model, each.baseline) == (main.model, main.baseline)]
-        others = [each for each in measured if each.metric == main.metric and each not in shown]
-        shown += [each for each in others if (each.model, each.baseline) in featured]
-        sentences += [_finding(experiment, each) for each in shown]
-        sentences += _other_rows(experiment, [each for each in others if each in rows and each not in shown])
-    return [*sentences, *comparisons.equal_weights_warnings(experiment)]
+        measured = [each for each in gains if each.dataset == dataset and each is not main and _is_measured(each)]
+        same = [each for each in measured if (each.model, each.baseline) == (main.model, main.baseline)]
+        special = [each for each in measured if each.metric == main.metric and (each.model, each.baseline) in featured]
+        sentences.append(" ".join(next(answers)[:2]).strip())
+        sentences += [_in_other_metric(each) for each in same if not each.instability]
+        sentences += [f"{_finding(experiment, each)} {_remarks(each)}".strip() for each in special]
+        rows = _measured_rows(experiment, gains, dataset)
+        sentences += _other_rows(experiment, main, [each for each in rows if each is not main and each not in special])
+    return [*sentences, *fairness_warnings(experiment)]
+
+
+def overview(experiment: Experiment, gains: Sequence[Comparison]) -> PrintedTable | None:
+    """Tabulate each row's score, gain and answer. The columns after the name are the first that may be left out."""
+    metric = lead_metric(experiment)
+    metrics = [*(other for other in JUDGED_METRICS if other != metric), metric]
+    sections, by_row = [], {(each.model, each.baseline, each.dataset): each for each in gains if each.metric == metric}
+    has_intervals = any(each.gain and each.gain.interval for each in gains)
+    for dataset in experiment.splits:
+        tables = [table for table in experiment.tables if dataset in experiment.datasets(table)]
+        if not tables:
+            continue
+        baseline = tables[0].baseline
+        models = dict.fromkeys([baseline, *(row.model for row in tables[0].rows)])
+        for table in tables[1:]:
+            more = models | dict.fromkeys(row.model for row in table.rows)
+            if table.baseline == baseline and not table.supplementary and len(more) <= _MOST_ROWS:
+                models = more
+        lines = []
+        for model in models:
+            runs, each = experiment.runs(model, dataset), by_row.get((model, baseline, dataset))
+            gain, name = each.gain if each else None, experiment.name(model)
+            if name.startswith(f"{experiment.name(baseline)} + "):
+                name = name.removeprefix(f"{experiment.name(baseline)} ")
+            line = [Cell(name), cost_column([runs], "params")[0]]
+            line += [cells.scores_cell(experiment.scores(model, dataset, one), decimals=1) for one in metrics]
+            line.append(cells.gain_cell(gain))
+            if has_intervals:
+                line.append(cells.interval_cell(gain.new_images_interval or gain.interval if gain else None))
+            if each and (each.answer or each.instability):
+                line.append(Cell(each.answer or "unstable", tone=published.TONES.get(each.answer or Answer.HURTS, "")))
+            else:
+                seeds = cells.seeds_cell(runs)
+                line.append(Cell(counted(len(runs.done), "seed") if runs.done else seeds.text, tone="muted"))
+            lines.append(tuple(line))
+        sections.append(Section(tuple(lines), experiment.dataset_label(dataset) if len(experiment.splits) > 1 else ""))
+    titles = ["Param (M)", *map(formatting.METRICS.__getitem__, metrics), "Gain", *["95% interval"] * has_intervals]
+    columns = (cells.MODEL, *map(Column, titles), Column("Answer", align="left"))
+    caveats = formatting.caveats(experiment, list(experiment.splits), protocol=False)
+    caveats = " ".join([caveats, *fairness_warnings(experiment)]).strip()
+    return PrintedTable("overview", "", "Overview", caveats, columns, tuple(sections)) if sections else None
 
 
 def limits(experiment: Experiment, gains: Sequence[Comparison]) -> list[str]:
     """Say what the findings rest on, and how much of the study they cover."""
     trained = list(dict.fromkeys(model for (model, _), row in experiment.rows.items() if row.done))
-    sentences = [_reconstructions(experiment, trained, gains), _coverage(experiment, gains)]
-    sentences += [formatting.what_ran(experiment, model) for model in trained]
+    sentences = [tries_note(experiment, dataset) for dataset in experiment.splits]
+    sentences += [_reconstructions(experiment, trained, gains), _coverage(experiment, gains)]
     for dataset, split in experiment.splits.items():
         label = experiment.dataset_label(dataset)
         if split.synthetic:
             sentences.append(f"The images of {label} are synthetic, so these figures say nothing about real imagery.")
         if leak := formatting.leak(split):
-            sentences.append(f"The split of {label} is {'image by image' if split.per_image else 'as given'}. {leak}")
+            sentences.append(leak.replace("The split", f"The split of {label}", 1))
         sentences += formatting.binding_cap(experiment, dataset)
     if taken := comparisons.alternatives_taken(experiment, experiment.splits):
         sentences.append(f"These runs try an alternative to what the study assumes: {listed(taken)}.")
@@ -83,18 +151,29 @@ def limits(experiment: Experiment, gains: Sequence[Comparison]) -> list[str]:
     return list(dict.fromkeys(filter(None, sentences)))
 
 
-def passages(experiment: Experiment, audit_findings: Sequence[Finding]) -> tuple[Passage, ...]:
-    """Write the sections on spread, readings, the audit and the data, leaving out the empty ones."""
-    made = (_spread(experiment), _readings(experiment), _audit(audit_findings), _data(experiment))
-    return tuple(passage for passage in made if passage.items)
+def _is_measured(each: Comparison) -> bool:
+    return bool(each.gain or each.instability)
 
 
-def _finding(experiment: Experiment, each: Comparison) -> str:
+def _value(each: Comparison) -> float:
+    return each.gain.value if each.gain else float("-inf")
+
+
+def _measured_rows(experiment: Experiment, gains: Sequence[Comparison], dataset: str) -> list[Comparison]:
+    """Return the gains in the leading metric on a dataset: those over the study's baseline, if there are any."""
+    rows = [each for each in gains if each.dataset == dataset and _is_measured(each)]
+    rows = [each for each in rows if each.metric == lead_metric(experiment)] or rows
+    return [each for each in rows if each.baseline == experiment.study.baseline] or rows
+
+
+def _finding(experiment: Experiment, each: Comparison, best_of: int = 0) -> str:
     """Give one row's gain, its answer and its verdict, in a few sentences."""
     subject = f"On {experiment.dataset_label(each.dataset)}, {experiment.name(each.model)}"
+    if best_of:
+        subject += f", the best of {best_of} rows,"
     baseline, metric, gain = experiment.name(each.baseline), formatting.METRICS[each.metric], each.gain
     if each.instability:
-        text = f"{subject} is unstable: {each.instability}, so it gets no verdict."
+        text = f"{subject} is unstable: {each.instability}, so it gets no answer."
         if gain:
             text += f" In the rest it gained {formatting.points(gain.value)} points of {metric} over {baseline}."
         return text
@@ -102,8 +181,8 @@ def _finding(experiment: Experiment, each: Comparison) -> str:
     assert gain is not None
     spread = counted(gain.seeds, "seed")
     if interval := gain.new_images_interval or gain.interval:
-        images = "new" if gain.new_images_interval else "these"
-        spread += f"; 95% interval {formatting.interval(interval)} on {images} images"
+        noise = "seeds + images" if gain.new_images_interval else "seeds"
+        spread += f"; 95% interval {formatting.interval(interval)} for {noise}"
     side = "below" if gain.value < 0 else "above"
     text = f"{subject} scored {abs(100 * gain.value):.2f} points of {metric} {side} {baseline} ({spread})."
     if each.answer:
@@ -111,7 +190,7 @@ def _finding(experiment: Experiment, each: Comparison) -> str:
         text += f" {words[each.answer]}"
         if each.answer is Answer.UNDECIDED:
             text += f": that needs {each.needs}"
-        text += " ".join([".", *each.caveats, each.advice]).rstrip()
+        text += "."
     if (published := each.published_gain) is not None:
         text += f" The published gain is {formatting.points(published, formatting.published_decimals(published))}"
         if each.verdict:
@@ -120,20 +199,43 @@ def _finding(experiment: Experiment, each: Comparison) -> str:
             text += f", but it gets no verdict, since {each.why_no_verdict}"
         text += "."
     if each.why_no_answer:
-        text += f" There is no verdict, since {each.why_no_answer}."
+        text += f" There is no answer, since {each.why_no_answer}."
     return text
 
 
-def _other_rows(experiment: Experiment, others: Sequence[Comparison]) -> list[str]:
-    if not any(each.answer or each.instability for each in others):
-        return []
-    groups: dict[str, list[str]] = {word: [] for word in (*Answer, "unstable", "no verdict")}
-    for each in others:
-        groups[each.answer or ("unstable" if each.instability else "no verdict")].append(each.model)
-    answers = [f"{word.capitalize()}: {_names(experiment, models)}." for word, models in groups.items() if models]
-    first = others[0]
-    place = f"{formatting.METRICS[first.metric]} on {experiment.dataset_label(first.dataset)}"
-    return [f"The other rows against {experiment.name(first.baseline)}, by {place}. {' '.join(answers)}"]
+def _remarks(each: Comparison) -> str:
+    return " ".join([*each.caveats, each.advice]).strip()
+
+
+def _in_other_metric(each: Comparison) -> str:
+    assert each.gain is not None
+    text = f"In {formatting.METRICS[each.metric]} its gain is {formatting.points(each.gain.value)}"
+    if interval := each.gain.new_images_interval or each.gain.interval:
+        text += f" {formatting.interval(interval)}"
+    text += f": {each.answer}." if each.answer else "."
+    if (gain := each.published_gain) is not None:
+        text += f" The published gain is {formatting.points(gain, formatting.published_decimals(gain))}"
+        text += f": {each.verdict}." if each.verdict else "."
+    return text
+
+
+def _other_rows(experiment: Experiment, main: Comparison, others: Sequence[Comparison]) -> list[str]:
+    """Group the other rows by their answers, and name any that gains more than the `main` one."""
+    sentences = []
+    if any(each.answer or each.instability for each in others):
+        groups: dict[str, list[str]] = {word: [] for word in (*Answer, "unstable", "no answer")}
+        for each in sorted(others, key=_value, reverse=True):
+            groups[each.answer or ("unstable" if each.instability else "no answer")].append(each.model)
+        sentences.append(f"The other rows, by {formatting.METRICS[main.metric]}.")
+        sentences += [
+            f"{word.capitalize()}: {_names(experiment, models)}." for word, models in groups.items() if models
+        ]
+    best = max((each for each in others if not each.instability), key=_value, default=main)
+    if _value(best) > _value(main):
+        sentences.append(
+            f"The largest gain, {formatting.points(_value(best))}, is that of {experiment.name(best.model)}."
+        )
+    return [" ".join(sentences)] if sentences else []
 
 
 def _names(experiment: Experiment, models: Sequence[str]) -> str:
@@ -141,7 +243,7 @@ def _names(experiment: Experiment, models: Sequence[str]) -> str:
 
 
 def _reconstructions(experiment: Experiment, trained: Sequence[str], gains: Sequence[Comparison]) -> str:
-    parts = comparisons.reconstructed_parts(experiment, trained)
+    parts = comparisons.reconstructed_parts(experiment, trained) if experiment.study.is_published else []
     if not (labels := [part.label for part in parts if part.fidelity != "authors' code"]):
         return ""
     if len(labels) > _MOST_NAMES + 1:
@@ -174,98 +276,3 @@ def _coverage(experiment: Experiment, gains: Sequence[Comparison]) -> str:
     counts = Counter(each.verdict or ("unstable" if each.instability else "without a verdict") for each in claims)
     parts = [f"{counts[word]} {word}" for word in (*Verdict, "unstable", "without a verdict") if counts[word]]
     return f"{sentence} Of those: {', '.join(parts)}." if parts else sentence
-
-
-def _spread(experiment: Experiment) -> Passage:
-    """Compare our deviations over seeds with the bound that the paper claims for its own."""
-    title, study = "The spread between seeds", experiment.study
-    if not (bound := study.published_std):
-        return Passage(title, "")
-    published = {row.model for table in study.tables for row in table.rows if row.published}
-    items = []
-    for dataset in experiment.splits:
-        models = [model for model, name in experiment.rows if name == dataset and model in published]
-        spreads = {}  # The deviation in points, and its degrees of freedom.
-        for model, metric in product(models, ACCURACY_METRICS):
-            score = mean_std(experiment.scores(model, dataset, metric).values())
-            if score and score.std is not None:
-                spreads[model, metric] = 100 * score.std, score.n - 1
-        if not spreads:
-            continue
-        stds = sorted(std for std, _ in spreads.values())
-        p_values = holm([chdtrc(freedom, freedom * (std / bound) ** 2) for std, freedom in spreads.values()])
-        model, metric = max(spreads, key=spreads.__getitem__)
-        items.append(
-            f"On {experiment.dataset_label(dataset)}, {sum(std > bound for std in stds)} of our {len(stds)} "
-            f"deviations in P, R and mAP exceed that, {sum(p is not None and p < 0.05 for p in p_values)} of "
-            f"them by more than chance explains (χ² tests at 5%, with Holm's correction). They run from {stds[0]:.2f} "
-            f"to {stds[-1]:.2f}; the largest is that of {experiment.name(model)} in {formatting.METRICS[metric]}."
-        )
-    lead = (
-        f"The paper says that every standard deviation over its {counted(study.published_runs, 'run')} is under "
-        f"{bound:g} points."
-    )
-    if experiment.overrides:
-        lead += " Our recipe is not the paper's, so this is no test of that."
-    return Passage(title, lead, tuple(items))
-
-
-def _readings(experiment: Experiment) -> Passage:
-    """Name each other reading of the text and each alternative to an assumed choice, and whether it was tried."""
-    study, items, commands = experiment.study, [], []
-    roles = {}
-    for original, readings in study.readings.items():
-        for model in readings:
-            modules = " + ".join(part.label for part in experiment.models[model].modules)
-            roles[model] = f"({modules}) is another reading of {experiment.name(original)}"
-    if study.readings and study.control:
-        roles[study.control] = "tests whether width alone gains as much"
-    datasets = [dataset for dataset in experiment.splits if dataset in study.datasets]
-    for model, role in roles.items():
-        trained = [experiment.dataset_label(name) for name in datasets if experiment.runs(model, name).done]
-        state = f"trained on {listed(trained)}" if trained else "not trained"
-        items.append(f"{experiment.name(model)} {role}. It was {state}.")
-        if untrained := [name for name in datasets if not experiment.runs(model, name).done]:
-            commands.append(training_command(experiment, ["reproduce"], untrained, [model]))
-    for key, choice in (study.provenance | {"the split": study.split}).items():
-        if choice.alternatives:
-            assumed = formatting.ratio(study.split.ratio) if choice is study.split else getattr(study.recipe, key)
-            items.append(
-                f"We assume {assumed} for {key}. {choice.reason} Runs with {' or '.join(choice.alternatives)} get "
-                "verdicts too, and are reported apart."
-            )
-    lead = "The paper's text leaves choices open, and a verdict holds only for the reading that was trained."
-    return Passage("Other readings of the paper", lead, tuple(items), commands=tuple(commands))
-
-
-def _audit(audit_findings: Sequence[Finding]) -> Passage:
-    lead = (
-        "We checked the published figures against each other, and against the sizes of the models that we trained. "
-        "A finding shows that figures cannot all hold as printed, and not why. The table numbers are the paper's."
-    )
-    return Passage("Audit of the published figures", lead, tuple(finding.text for finding in audit_findings))
-
-
-def _data(experiment: Experiment) -> Passage:
-    """Say how our copies and splits of the datasets differ from the paper's."""
-    study, items = experiment.study, []
-    published = {name for table in study.tables for row in table.rows for name in row.published}
-    for dataset, split in experiment.splits.items():
-        if dataset not in published:
-            continue
-        label, known = experiment.dataset_label(dataset), KNOWN.get(dataset)
-        if known and not split.tiling:  # Tiles overlap, so their counts are not the dataset's.
-            counts = {
-                "images": (split.train_images + split.val_images + split.test_images, known.papers_images),
-                "objects": (sum(split.train_objects + split.val_objects + split.test_objects), known.papers_objects),
-            }
-            items += [
-                f"Our {label} has {ours:,} {what}, and the published count is {theirs:,}."
-                for what, (ours, theirs) in counts.items()
-                if theirs not in (None, ours)
-            ]
-        items.append(f"Our split of {label}: {formatting.split_rule(split)}. {formatting.leak(split)}".strip())
-        if split.grouped:
-            items[-1] += " A split made image by image can leak, and then gives higher scores than ours."
-    rule = f"The study's split is class-balanced {formatting.ratio(study.split.ratio)} ({study.split.origin})."
-    return Passage("Differences in the data", f"{rule} {study.split.reason}".strip(), tuple(items), place="setup")

@@ -7,6 +7,7 @@ from pydantic import ValidationError
 
 from rsrepro.errors import UserError, unknown, within
 from rsrepro.records import list_mistakes
+from rsrepro.studies.manuscript import read_columns, read_labels, read_quoted, relabelled
 from rsrepro.studies.recipe import Recipe, changed
 from rsrepro.studies.registry import ModelRegistry
 from rsrepro.studies.study import Figure, Provenance, SplitRule, Study
@@ -16,6 +17,12 @@ from rsrepro.workspace import Workspace
 from rsrepro.yaml_reader import read_yaml
 
 PAPERS = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
+
+
+def study_name(path: Path) -> str:
+    """Name a study after its file."""
+    name = re.sub(r"\W+", "-", path.stem).strip("-") or "study"
+    return f"own-{name}" if name.lower() in PAPERS else name  # An edited copy must not pass for the paper.
 
 
 def load_study(paper: str, workspace: Workspace | None = None) -> Study:
@@ -33,10 +40,8 @@ def load_study(paper: str, workspace: Workspace | None = None) -> Study:
     else:
         path = Path(paper).expanduser()
         if not path.is_file():
-            raise UserError(f"There is no study file {path}. --paper takes {', '.join(PAPERS)} or a study file's path.")
-        name = re.sub(r"\W+", "-", path.stem).strip("-") or "study"
-        if name.lower() in PAPERS:  # An edited copy must not pass for the paper.
-            name = f"own-{name}"
+            raise UserError(f"There is no study file {path}. --study takes a file's path, {' or '.join(PAPERS)}.")
+        name = study_name(path)
     content = read_yaml(path)
     with within(str(path)):
         return read_study(name, content, path.parent, workspace)
@@ -57,6 +62,7 @@ def _study(name: str, file: StudyFile, folder: Path, workspace: Workspace | None
     datasets = {dataset: label or dataset for dataset, label in file.datasets.items()}
     registry = ModelRegistry(file, folder, workspace)
     tables, ablations = make_tables(file, registry, recipe)
+    labels = read_labels(file, registry)
     with within("figures"):
         figures = tuple(_figure(figure, registry, datasets) for figure in file.figures)
     return Study(
@@ -71,7 +77,7 @@ def _study(name: str, file: StudyFile, folder: Path, workspace: Workspace | None
         baseline=registry.baseline.name,
         proposed=ablations[0].rows[-1].model,
         models=registry.models,
-        tables=tuple(tables),
+        tables=tuple(relabelled(tables, labels, registry)),
         ablations=tuple(table.number for table in ablations),
         figures=figures,
         control=next((model.name for model in registry.models.values() if model.control), ""),
@@ -79,6 +85,11 @@ def _study(name: str, file: StudyFile, folder: Path, workspace: Workspace | None
             registry.resolve(model).name: tuple(registry.resolve(name).name for name in names)
             for model, names in file.readings.items()
         },
+        labels=registry.labels | labels,
+        captions=file.captions,
+        columns=read_columns(file),
+        sizes=file.sizes,
+        quoted=read_quoted(file),
         **file.model_dump(include={"citation", "notes", "protocol", "worthwhile", "published_runs", "published_std"}),
     )
 
@@ -104,6 +115,8 @@ def _recipe(file: StudyFile) -> tuple[Recipe, dict[str, Provenance]]:
 
 def _figure(figure: Figure, registry: ModelRegistry, datasets: dict[str, str]) -> Figure:
     """Check a figure's datasets and models, and give the models their canonical names."""
+    if figure.images and (figure.kind != "detections" or figure.scenes):
+        raise UserError("Only a figure of detections takes `images`, in place of `scenes`.")
     models = tuple(registry.resolve(name).name for name in figure.models)
     for what, names, known in (("dataset", figure.datasets, datasets), ("row", models, registry.models)):
         for name in names:

@@ -27,12 +27,16 @@ class ModelRegistry:
         custom: The study's own modules and networks, by name.
         modules: The labels of the modules that get a column of check marks, by name.
         models: The model of every row so far, by canonical name.
+        labels: The first label that `rows` or `compare` gives a model, by its name.
+        given_labels: Every such pair of a model and a label.
     """
 
     def __init__(self, file: StudyFile, folder: Path, workspace: Workspace | None) -> None:
         self.custom: dict[str, Custom] = {}
         self.modules: dict[str, str] = {}
         self.models: dict[str, ModelSpec] = {}
+        self.labels: dict[str, str] = {}
+        self.given_labels: set[tuple[str, str]] = set()
         self._folder = folder
         self._given: dict[str, GivenModule] = {}
         with within("code"):
@@ -57,9 +61,16 @@ class ModelRegistry:
 
     def row(self, model: ModelSpec, label: str = "", *, pretrained: bool = True) -> Row:
         """Make a table's row, and keep its model. With `pretrained`, it starts from the study's weights, if any."""
-        _check_label(label, model)
+        check_label(label, model)
         self.models.setdefault(model.name, model.model_copy(update={"weights": self._weights if pretrained else None}))
         return Row(label=label or model.label, model=model.name)
+
+    def labelled_row(self, model: ModelSpec, label: str, *, pretrained: bool = True) -> Row:
+        """Make a row whose label, if it has one, is the user's. The model then has it in the other tables too."""
+        if label:
+            self.labels.setdefault(model.name, label)
+            self.given_labels.add((model.name, label))
+        return self.row(model, label, pretrained=pretrained)
 
     def ablation_row(self, model: ModelSpec, label: str = "") -> Row:
         """Make a row that its check marks describe in full."""
@@ -167,8 +178,8 @@ def _variant(name: str, of: str, given: GivenModule) -> Variant:
         original = None
     if not original and of not in stock_layers():
         raise UserError(f"{of} is not built in, and a module of your own needs its file and class. Missing: file.")
-    if original and original.edit == "p2":
-        raise UserError("p2 has no options, and only one place.")
+    if original and original.edit in ("p2", "no-p5"):
+        raise UserError(f"{original.name} has no options, and only one place.")
     place = given if given.edit or not original else original
     if not place.edit:
         raise UserError(f"Say where {of} goes, with slot, replace or insert_after.")
@@ -205,7 +216,7 @@ def _named_network(label: str) -> Entry | None:
     return entry if entry and not entry.edit else None
 
 
-def _check_label(label: str, model: ModelSpec) -> None:
+def check_label(label: str, model: ModelSpec) -> None:
     """Refuse a label that names another network than the one that would run."""
     named, network = _named_network(label), model.network
     if not named or named == network or network.fidelity == "own":
@@ -221,7 +232,7 @@ def _baseline_label(label: str, model: ModelSpec) -> str:
     """Add the model's own label to one that would hide it."""
     if not label:
         return model.label
-    _check_label(label, model)
+    check_label(label, model)
     names_it = _named_network(label) == model.network or model.label.lower() in label.lower()
     return label if names_it else f"{label} ({model.label})"
 

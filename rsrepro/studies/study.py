@@ -1,12 +1,13 @@
 """Describe a paper, or a user's own experiment, with its tables and figures, as a value that needs no file."""
 
+from collections.abc import Iterable
 from typing import Literal, NamedTuple, get_args
 
 from pydantic import Field
 
 from rsrepro.catalog.spec import Custom, ModelSpec
 from rsrepro.errors import UserError
-from rsrepro.metrics.scores import ScoringProtocol
+from rsrepro.metrics.scores import SIZE_PRESETS, ScoringProtocol, size_metric
 from rsrepro.records import Record
 from rsrepro.studies.recipe import Recipe
 
@@ -24,6 +25,9 @@ USUAL_COLUMNS: dict[Metric, str] = {
     "gflops": "GFLOPs",
     "fps": "FPS",
 }
+OTHER_COLUMNS = {"ap75": "AP75 (%)", "size_mb": "Size (MB)", "network_ms": "Latency (ms)"}
+COST_COLUMNS = ("params", "gflops", "size_mb", "fps", "network_ms")
+COCO_SIZES = {column: size_metric(*bounds) for column, bounds in SIZE_PRESETS["coco"].items()}
 RUN_FACTS = ("seeds", "workers", "cpu", "device", "system", "python", "torch", "cuda", "box_loss")
 
 Printed = dict[Metric, str]
@@ -50,6 +54,14 @@ class Row(Record):
     modules: tuple[str, ...] = ()  # In an ablation, the keys of `Study.modules` that are ticked.
     published: dict[str, Printed] = Field(default_factory=dict)  # By dataset. In a per-class table, the "All" line.
     published_by_class: dict[str, Printed] = Field(default_factory=dict)  # By class name.
+
+
+class Quoted(Record):
+    """A row of figures from another paper. It is only printed, and never compared with ours."""
+
+    label: str
+    figures: dict[str, str]  # By column, digit for digit.
+    cite: str = ""  # BibTeX keys.
 
 
 class Setting(Record):
@@ -82,10 +94,12 @@ class Table(Record):
     printed_as: Literal["percent", "fraction"] = "percent"
     settings: tuple[Setting, ...] = ()
     supplementary: bool = False  # The table of the control or of a sweep.
+    name: str = ""  # What it is, such as "ablation". Its files are NAME-SPLIT, or table-NUMBER if this is empty.
+    varies: str = ""  # In a sweep, the model that each row changes.
 
     @property
     def is_sweep(self) -> bool:
-        return self.supplementary and self.title.startswith("Sweep of ")
+        return self.supplementary and self.title.startswith("Sweep of ")  # Older records lack `varies`.
 
     @property
     def baseline_row(self) -> Row:
@@ -108,6 +122,7 @@ class Figure(Record):
     datasets: tuple[str, ...] = ()  # Empty for all.
     scenes: tuple[SceneKind, ...] = ()  # Empty for all.
     models: tuple[str, ...] = ()  # Empty for the study's baseline and its proposed model.
+    images: tuple[str, ...] = ()  # For detections: the file names of validation images, in place of `scenes`.
 
 
 class Provenance(Record):
@@ -149,6 +164,21 @@ class Study(Record):
     published_std: float | None = None  # The largest deviation between runs that the paper claims, in points.
     control: str = ""  # The model that is the baseline widened to the proposed model's FLOPs, if the study has it.
     readings: dict[str, tuple[str, ...]] = Field(default_factory=dict)  # By model, other readings of the same text.
+    labels: dict[str, str] = Field(default_factory=dict)  # By model: the names that the user chose.
+    captions: dict[str, str] = Field(default_factory=dict)  # By the stem of a table's files.
+    columns: dict[str, str] = Field(default_factory=dict)  # Headings by metric, in place of each table's own.
+    sizes: dict[str, str] = COCO_SIZES  # By column, as in {"ap_tiny": "ap_8-16"}.
+    quoted: dict[str, tuple[Quoted, ...]] = Field(default_factory=dict)  # By dataset.
+
+    @property
+    def is_numbered(self) -> bool:
+        """Say whether its tables are known by their numbers, as a paper's are, and not by what they are."""
+        return not self.tables[0].name
+
+    @property
+    def is_published(self) -> bool:
+        """Say whether it tests published figures."""
+        return any(row.published for table in self.tables for row in table.rows)
 
     def provenance_of(self, key: str) -> Provenance:
         """Say where a recipe value comes from. One that the study does not give is Ultralytics' default."""
@@ -156,15 +186,21 @@ class Study(Record):
 
     def table(self, number: int | str) -> Table:
         for table in self.tables:
-            if table.number == str(number):
+            if str(number) in (table.number, *(f"{table.name}-{dataset}" for dataset in table.datasets)):
                 return table
-        numbers = ", ".join(table.number for table in self.tables)
+        numbers = ", ".join(
+            f"{table.number} ({table.name}-{table.datasets[0]})" if table.name else table.number
+            for table in self.tables
+        )
         raise UserError(f"The study {self.name} has no table {number}. Its tables are {numbers}.")
 
-    def label(self, model: str) -> str:
-        """Return a model's label in the last table that has it."""
-        labels = {row.model: row.label for table in self.tables for row in table.rows}
-        return labels.get(model, model)
+
+def column_titles(sizes: Iterable[str]) -> dict[str, str]:
+    """Return the usual heading of every column that a study may ask for."""
+    short = {"very_tiny": "vt", "tiny": "t", "small": "s", "medium": "m", "large": "l"}
+    names = {column: column.removeprefix("ap_") for column in sizes}
+    by_size = {column: f"AP{short.get(name, ' ' + name.replace('_', ' '))} (%)" for column, name in names.items()}
+    return {str(metric): title for metric, title in USUAL_COLUMNS.items()} | OTHER_COLUMNS | by_size
 
 
 _KINDS = get_args(Figure.model_fields["kind"].annotation)
@@ -181,7 +217,8 @@ def figures_on(study: Study, dataset: str) -> list[Figure]:
             models = tuple(dict.fromkeys(figure.models or _usual_models(study, figure.kind, dataset)))
             scenes = figure.scenes or get_args(SceneKind)
             figures.setdefault(
-                (figure.kind, models, scenes), figure.model_copy(update={"models": models, "scenes": scenes})
+                (figure.kind, models, scenes, figure.images),
+                figure.model_copy(update={"models": models, "scenes": scenes}),
             )
     return list(figures.values())
 

@@ -1,6 +1,8 @@
 """Define what a study file may hold."""
 
+import math
 import re
+from itertools import pairwise
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -18,13 +20,14 @@ from pydantic import (
 
 from rsrepro.catalog.built_in import SITES, Edit, Site, Slot
 from rsrepro.errors import UserError, unknown
-from rsrepro.metrics.scores import ScoringProtocol
+from rsrepro.metrics.scores import SIZE_PRESETS, ScoringProtocol, size_metric
 from rsrepro.records import Record, list_mistakes
-from rsrepro.studies.study import USUAL_COLUMNS, Figure, Metric, Provenance, Setting, TableKind
+from rsrepro.studies.study import COCO_SIZES, USUAL_COLUMNS, Figure, Metric, Provenance, Setting, TableKind
 from rsrepro.yaml_reader import typed
 
-Design = Literal["factorial", "one-at-a-time", "cumulative"]
+Design = Literal["factorial", "one-at-a-time", "cumulative", "comparison"]
 Number = Annotated[str, StringConstraints(pattern=r"^[0-9]{1,9}(\.[0-9]{1,9})?$")]
+Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 FileSafe = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$", max_length=80)]
 _PLACES = {"slot", "replace", "insert_after"}
 
@@ -53,13 +56,21 @@ def _is_nothing(key: str, value: object) -> bool:
 
 def _or_bare(key: str) -> BeforeValidator:
     """Let a bare value stand for the mapping that has only this key."""
-    return BeforeValidator(lambda content: {key: content} if isinstance(content, str) else content)
+    return BeforeValidator(lambda content: {key: content} if isinstance(content, str | list) else content)
+
+
+def _as_text(content: Any) -> Any:
+    """Write a list, such as the layers to freeze, as `--set` takes it."""
+    return f"[{','.join(map(str, content))}]" if isinstance(content, list) else content
+
+
+RecipeText = Annotated[str, BeforeValidator(_as_text)]
 
 
 class GivenValue(FileRecord, Provenance):
     """A recipe value, and where it comes from."""
 
-    value: str
+    value: RecipeText
 
 
 class GivenSplit(FileRecord, Provenance):
@@ -94,7 +105,7 @@ class GivenModule(FileRecord):
     slot: Slot | None = None
     replace: Layers = ()
     insert_after: Layers = ()
-    settings: dict[str, str] = Field(default_factory=dict, alias="set")
+    settings: dict[str, RecipeText] = Field(default_factory=dict, alias="set")
     file: str = ""
     class_name: str = Field("", alias="class")
     options: Annotated[dict[str, JsonValue], BeforeValidator(typed)] = Field(default_factory=dict)
@@ -168,6 +179,30 @@ class ListedTable(FileRecord):
     settings: tuple[Setting, ...] = ()
 
 
+def _as_sizes(content: Any) -> Any:
+    """Read object sizes: a preset's name, the bounds between them, or the two bounds of each by its name."""
+    if isinstance(content, str):
+        presets = {name.replace("-", ""): sizes for name, sizes in SIZE_PRESETS.items()}
+        if (sizes := presets.get(re.sub("[-_ ]", "", content.lower()))) is None:
+            raise ValueError(unknown("preset", content, SIZE_PRESETS))
+        return {column: size_metric(*bounds) for column, bounds in sizes.items()}
+    try:
+        if isinstance(content, list):
+            ends = sorted({0, *map(_pixels, content), math.inf})
+            content = {f"{low:g}-{high:g}": (low, high) for low, high in pairwise(ends)}
+        pairs: dict[str, Any] = {name: () if isinstance(ends, str) else ends for name, ends in content.items()}
+        bounds = {name: (_pixels(low), _pixels(high)) for name, (low, high) in pairs.items()}
+    except (AttributeError, TypeError, ValueError):
+        bounds = {}
+    if not bounds or not all(0 <= low < high for low, high in bounds.values()):
+        raise ValueError("Expected ai-tod, bounds in pixels such as [16, 32], or {tiny: [0, 16], rest: [16, inf]}.")
+    return {f"ap_{name.removeprefix('ap_')}": size_metric(*ends) for name, ends in bounds.items()}
+
+
+def _pixels(text: str | float) -> float:
+    return math.inf if text in (".inf", "null", "~") else float(text)
+
+
 class StudyFile(FileRecord):
     """The keys of a study file. docs/studies.md describes them."""
 
@@ -198,8 +233,13 @@ class StudyFile(FileRecord):
     worthwhile: PositiveFloat = 0.5
     published_runs: PositiveInt = 1
     published_std: PositiveFloat | None = None
+    labels: dict[str, Text] = Field(default_factory=dict)  # By model.
+    captions: dict[str, Text] = Field(default_factory=dict)  # By the stem of a table's files.
+    columns: dict[str, str] = Field(default_factory=dict)  # Metrics, and their headings.
+    sizes: Annotated[dict[FileSafe, str], BeforeValidator(_as_sizes)] = COCO_SIZES
+    quoted: dict[str, dict[Text, dict[str, str]]] = Field(default_factory=dict)  # By dataset and label.
 
-    @field_validator("datasets", "modules", "compare", mode="before")
+    @field_validator("datasets", "modules", "compare", "columns", mode="before")
     @classmethod
     def _names_need_no_labels(cls, content: Any) -> Any:
         names = [content] if isinstance(content, str) else content

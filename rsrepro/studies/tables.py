@@ -1,5 +1,6 @@
 """Make a study's tables, from its design or from the rows that it lists."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations, product
 
@@ -7,7 +8,7 @@ from rsrepro.catalog.spec import ModelSpec
 from rsrepro.errors import UserError, unknown, within
 from rsrepro.studies.recipe import Recipe, changed
 from rsrepro.studies.registry import ModelRegistry
-from rsrepro.studies.study import ACCURACY_METRICS, RUN_FACTS, USUAL_COLUMNS, Printed, Row, Table, TableKind
+from rsrepro.studies.study import ACCURACY_METRICS, RUN_FACTS, USUAL_COLUMNS, Printed, Row, Table
 from rsrepro.studies.study_file import ListedTable, StudyFile
 
 
@@ -31,7 +32,7 @@ def make_tables(file: StudyFile, registry: ModelRegistry, recipe: Recipe) -> tup
         extras = [("control", table) for table in _control_tables(file, registry, proposed)]
         extras += [(f"sweep{n}", table) for n, table in enumerate(_sweep_tables(file, registry, recipe, proposed), 1)]
         for (word, table), dataset in product(extras, datasets):
-            tables.append(_on_dataset(table, dataset, f"{word}-{dataset}", file))
+            tables.append(_on_dataset(table.model_copy(update={"name": ""}), dataset, f"{word}-{dataset}", file))
     else:
         drafts = _designed_tables(file, registry)
         last_row = drafts[0].rows[-1]
@@ -39,19 +40,33 @@ def make_tables(file: StudyFile, registry: ModelRegistry, recipe: Recipe) -> tup
         drafts += _control_tables(file, registry, proposed, last_row.label)
         drafts += _sweep_tables(file, registry, recipe, proposed)
         published = _published(file, registry)
+        places = list(product(drafts, file.datasets))
+        if not any(draft.name == "comparison" for draft in drafts):  # Quoted rows need a table to stand in.
+            own = {row.model: row.model_copy(update={"modules": ()}) for row in (drafts[0].rows[0], last_row)}
+            draft = _draft("comparison", "Comparison", list(own.values()), registry.baseline.name)
+            places += [(draft, dataset) for dataset in file.datasets if dataset in file.quoted]
         tables = ablations = [
             _with_published(_on_dataset(table, dataset, str(number), file), published.get(dataset, {}))
-            for number, (table, dataset) in enumerate(product(drafts, file.datasets), 1)
+            for number, (table, dataset) in enumerate(places, 1)
         ]
     for table in tables:
         _check_scale(table)
     return tables, ablations
 
 
-def _draft(kind: TableKind, title: str, rows: Sequence[Row], baseline: str, *, supplementary: bool = False) -> Table:
+def _draft(name: str, title: str, rows: Sequence[Row], baseline: str, varies: str = "") -> Table:
     """Make a table that has no dataset and no number yet."""
-    details = {"kind": kind, "title": title, "rows": rows, "baseline": baseline, "supplementary": supplementary}
-    return Table(number="", columns=USUAL_COLUMNS, **details)
+    return Table(
+        number="",
+        name=name,
+        kind="ablation" if name == "ablation" else "comparison",
+        title=title,
+        columns=USUAL_COLUMNS,
+        rows=tuple(rows),
+        baseline=baseline,
+        supplementary=name not in ("ablation", "comparison"),
+        varies=varies,
+    )
 
 
 def _on_dataset(draft: Table, dataset: str, number: str, file: StudyFile) -> Table:
@@ -62,19 +77,21 @@ def _on_dataset(draft: Table, dataset: str, number: str, file: StudyFile) -> Tab
 def _designed_tables(file: StudyFile, registry: ModelRegistry) -> list[Table]:
     """Draft the table of the study's own rows, and then the comparison with the models under `compare`."""
     rows = _given_rows(file, registry) if file.rows else _designed_rows(file, registry)
+    others = []
+    with within("compare"):
+        for name, label in file.compare.items():
+            model = registry.resolve(name)
+            others.append(registry.labelled_row(model, label, pretrained=registry.added_modules(model) is not None))
     baseline, drafts = registry.baseline.name, []
-    if len(rows) > 1 or not file.compare:
-        if any(row.modules for row in rows):
-            drafts.append(_draft("ablation", "Ablation", rows, baseline))
-        else:
-            drafts.append(_draft("comparison", "Results", rows, baseline))
-    if file.compare:
-        others = []
-        with within("compare"):
-            for name, label in file.compare.items():
-                model = registry.resolve(name)
-                others.append(registry.row(model, label, pretrained=registry.added_modules(model) is not None))
-        compared = {row.model: row.model_copy(update={"modules": ()}) for row in (rows[0], *others, rows[-1])}
+    if any(row.modules for row in rows) and file.design != "comparison":
+        drafts.append(_draft("ablation", "Ablation", rows, baseline))
+        rows = [row.model_copy(update={"modules": ()}) for row in (rows[0], rows[-1])]
+    if others or not drafts:
+        # The study's last row is its proposed model, and papers print that last.
+        order = [*rows[:-1], *others, rows[-1]] if len(rows) > 1 else [*rows, *others]
+        compared = {row.model: row for row in order} | {
+            row.model: row for row in others if row.model in registry.labels
+        }
         drafts.append(_draft("comparison", "Comparison", list(compared.values()), baseline))
     return drafts
 
@@ -82,6 +99,8 @@ def _designed_tables(file: StudyFile, registry: ModelRegistry) -> list[Table]:
 def _designed_rows(file: StudyFile, registry: ModelRegistry) -> list[Row]:
     """Make the baseline's row, and then those of the design by their number of modules, as papers order them."""
     modules = list(registry.modules)
+    if file.design == "comparison":
+        raise UserError("design: A comparison needs `rows`. To try each module alone, use `design: one-at-a-time`.")
     if file.design == "factorial" and len(modules) > 5:
         raise UserError(
             f"design: A factorial design takes at most 5 modules, and these would make {2 ** len(modules)} "
@@ -103,7 +122,7 @@ def _designed_rows(file: StudyFile, registry: ModelRegistry) -> list[Row]:
 
 def _given_rows(file: StudyFile, registry: ModelRegistry) -> list[Row]:
     """Make the study's `rows`. Their check marks are their `has`, or else the modules that they add to the baseline."""
-    if "design" in file.model_fields_set:
+    if "design" in file.model_fields_set and file.design != "comparison":
         raise UserError("design: A study that gives its `rows` needs no design.")
     rows: dict[str, Row] = {}
     for given in file.rows:
@@ -117,7 +136,7 @@ def _given_rows(file: StudyFile, registry: ModelRegistry) -> list[Row]:
                 if name.lower() not in map(str.lower, registry.modules):
                     registry.modules[name] = labels.get(name, name)
             ticked = tuple(name for name in registry.modules if name.lower() in map(str.lower, has))
-            rows[model.name] = registry.row(model, given.label).model_copy(update={"modules": ticked})
+            rows[model.name] = registry.labelled_row(model, given.label).model_copy(update={"modules": ticked})
     baseline = rows.pop(registry.baseline.name, registry.baseline_row)
     if file.baseline_label:
         baseline = baseline.model_copy(update={"label": registry.baseline_row.label})
@@ -139,7 +158,7 @@ def _control_tables(file: StudyFile, registry: ModelRegistry, proposed: ModelSpe
         return []
     rows = {row.model: row for row in (registry.baseline_row, control, registry.row(proposed, label), *readings) if row}
     reference = control or registry.baseline_row
-    return [_draft("comparison", title, list(rows.values()), reference.model, supplementary=True)]
+    return [_draft("control", title, list(rows.values()), reference.model)]
 
 
 def _sweep_tables(file: StudyFile, registry: ModelRegistry, recipe: Recipe, proposed: ModelSpec) -> Iterator[Table]:
@@ -156,7 +175,7 @@ def _sweep_tables(file: StudyFile, registry: ModelRegistry, recipe: Recipe, prop
                 varied = [registry.with_option(model, module, option, value) for value in values]
             else:
                 raise UserError(unknown("module", module, registry.modules))
-            labels = [f"{model.label} ({key}={value})" for value in values]
+            labels = [f"{key}={_as_written(value)}" for value in values]
             rows = list(map(registry.row, varied, labels))
             if len({row.model for row in rows}) < len(rows):
                 raise UserError("A value is listed twice.")
@@ -166,7 +185,11 @@ def _sweep_tables(file: StudyFile, registry: ModelRegistry, recipe: Recipe, prop
         else:  # Gains in a recipe's sweep are measured from the study's own value, or else from the first.
             recipes = [changed(recipe, {key: str(value)}) for value in values]
             reference = rows[recipes.index(recipe) if recipe in recipes else 0]
-        yield _draft("comparison", f"Sweep of {key}", rows, reference.model, supplementary=True)
+        yield _draft(f"sweep-{key}", f"Sweep of {key}", rows, reference.model, varies=registry.row(model).model)
+
+
+def _as_written(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _published(file: StudyFile, registry: ModelRegistry) -> dict[str, dict[str, Printed]]:
@@ -211,7 +234,7 @@ def _check_scale(table: Table) -> None:
 
 def _listed_tables(file: StudyFile, registry: ModelRegistry) -> list[Table]:
     """Make the tables of a study that lists them row by row, as the two papers do."""
-    if ignored := sorted(file.model_fields_set & {"design", "rows", "compare", "published"}):
+    if ignored := sorted(file.model_fields_set & {"design", "rows", "compare", "published", "quoted"}):
         raise UserError(f"{ignored[0]}: A study that lists its `tables` gives its rows and their figures there.")
     tables: dict[str, Table] = {}
     for listed in file.tables:

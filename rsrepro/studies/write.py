@@ -1,10 +1,12 @@
 """Write a study file: a starter for the user to edit, or the one that `rsrepro compare` stands for."""
 
+import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from string import Template
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -14,7 +16,9 @@ from rsrepro.errors import UserError
 from rsrepro.files import write_atomically
 from rsrepro.records import digest
 from rsrepro.splits.info import find_split
-from rsrepro.studies.load import read_study
+from rsrepro.studies.load import PAPERS, load_study, read_study, study_name
+from rsrepro.studies.study import Study
+from rsrepro.utils import listed
 from rsrepro.workspace import Workspace
 
 _TEMPLATES = Path(__file__).with_name("templates")
@@ -50,28 +54,47 @@ def write_comparison(
     datasets: Sequence[str],
     code: Sequence[Path] = (),
     weights: Path | str | None = None,
-) -> Path:
-    """Write a study with a row for each model, of which the first is the baseline, and return its path.
+    *,
+    name: str | None = None,
+) -> tuple[Study, Path]:
+    """Make a study with a row for each model, of which the first is the baseline, and write it as a study file.
 
-    It lies in the workspace, and names files by their full paths, so `ablate --study` can repeat it from anywhere.
+    The file lies in the workspace and has full paths, so `ablate --study` and `report` can read it from anywhere.
+    Without a `name`, the study is named after its models.
     """
     if len(models) < 2:
         raise UserError("Name a baseline and at least one model to compare with it, as in: yolo11n yolo11n+p2")
     if not datasets:
         raise UserError("Name the split to train on, with --dataset.")
-    content: dict[str, object] = {
-        "datasets": list(dict.fromkeys(find_split(workspace, name).dataset for name in datasets)),
+    if name is not None and (study_name(Path(f"{name}.yaml")) != name or len(name) > 80):
+        raise UserError(f"--name takes up to 80 letters, digits, - and _, other than {listed(PAPERS)}, not {name!r}.")
+    names = [_absolute_model(split_name(model, Path())) for model in models]
+    content: dict[str, Any] = {
+        "datasets": [find_split(workspace, split).dataset for split in datasets],
         "code": [str(path.expanduser().absolute()) for path in code],
         "weights": _absolute_if_exists(str(weights or "")),
-        "rows": [{"model": _absolute_model(split_name(name, Path()))} for name in models],
+        "design": "comparison",
+        "rows": [{"model": model} for model in names],
     }
-    rows = read_study("comparison", content, Path(), workspace).tables[0].rows
-    content["title"] = f"{', '.join(row.label for row in rows[1:])} against {rows[0].label}"
-    name = re.sub(r"\W+", "-", "-vs-".join(row.model for row in rows))[:60].strip("-")
-    path = workspace.studies / f"{name}-{digest([row.model for row in rows])[:4]}.yaml"
+    study = read_study("comparison", content, Path(), workspace)
+    (baseline, *others), start = study.tables[0].rows, study.models[study.baseline].weights
+    title = f"{listed(row.label for row in others)} against {baseline.label}"
+    content["title"] = f"{title}, from {start.file_name}" if start else title
+
+    if name is None:
+        words = "-vs-".join(row.model for row in (baseline, *others)) + (f"-from-{start.file_name}" if start else "")
+        name = re.sub(r"\W+", "-", words)[:60].strip("-")
+        # The words do not say which files are meant. Relative paths keep the name when a project is moved.
+        files = [word for word in (*names, *content["code"], content["weights"]) if Path(word).is_absolute()]
+        if files or start or len(words) > 60:
+            name += "-" + digest([words, *(os.path.relpath(file, workspace.root) for file in files)])[:6]
+    path = workspace.studies / f"{name}.yaml"
+    with suppress(UserError):  # The same comparison on another dataset adds a table.
+        content["datasets"][:0] = load_study(str(path), workspace).datasets
+    content["datasets"] = list(dict.fromkeys(content["datasets"]))
     text = yaml.safe_dump({key: value for key, value in content.items() if value}, sort_keys=False, allow_unicode=True)
     write_atomically(path, f"# `rsrepro compare` writes this file anew each time. To change it, copy it first.\n{text}")
-    return path
+    return read_study(name, content, Path(), workspace), path
 
 
 def _absolute_if_exists(text: str) -> str:

@@ -55,7 +55,7 @@ def test_archives_hold_only_new_runs_and_the_leaking_split_goes_once_the_first_i
     assert contributed(request.run_specs()[4:]) == [True] * 10
     assert find_split(results, "nwpu").id == grouped.id
     assert (len(list(results.runs.glob("*/*.npz"))), list(results.runs.glob("*/*.safetensors"))) == (10, [])
-    assert len(list(results.report.glob("ffr/*/table-3.md"))) == 1
+    assert len(list(results.report.glob("ffr/**/table-3.md"))) == 1
 
     shutil.rmtree(results.requests)
     contribute.pack(work, results, archive)

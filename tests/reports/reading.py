@@ -47,13 +47,13 @@ def report(workspace, *args, **options):
     return write_report(workspace, *args, **({"figures": False} | options))
 
 
-def table(workspace, name, folder="*/*"):
+def table(workspace, name, folder="**"):
     (path,) = workspace.report.glob(f"{folder}/{name}.md")
     return Page(MarkdownIt("commonmark").enable(["table", "strikethrough"]).render(path.read_text(encoding="utf-8")))
 
 
 def names(workspace):
-    return {path.stem for path in workspace.report.glob("*/*/table-*.md")}
+    return {path.stem for path in workspace.report.rglob("table-*.md")}
 
 
 def files(workspace):

@@ -1,11 +1,7 @@
-from itertools import permutations
-
 import pytest
 
 from rsrepro.reports.gather import list_experiments
 from rsrepro.runs.requests import save_request
-from rsrepro.studies.request import Request
-from rsrepro.studies.write import new_study, write_comparison
 from tests.reports import reading
 from tests.reports.fabricate import add_split, ask, fabricate, finish, make_workspace
 
@@ -30,64 +26,40 @@ def test_requests_that_share_a_setting_add_up(workspace):
     assert len(experiment.all_runs) == 16
 
 
-@pytest.mark.parametrize("order", list(permutations(range(3))))
-def test_an_experiment_holds_every_request_that_fits_it_in_any_order(workspace, order):
-    add_split(workspace, "dior")
-    add_split(workspace, "nwpu", name="other", seed=1)
-    commands = [(["dior", "other"], 1), (["dior", "nwpu"], 1), (["dior"], 3)]
-    for datasets, seeds in (commands[index] for index in order):
-        fabricate(workspace, "ffr", datasets=datasets, models=PAIR, seeds=seeds, settings={"epochs": 1})
-    assert [len(each.runs("ffr-yolo", "dior").done) for each in list_experiments(workspace)] == [3, 3]
-
-
-@pytest.mark.parametrize("change", ["recipe", "precision", "split", "split of the same name", "version"])
-def test_what_differs_in_meaning_is_never_averaged(workspace, change):
+@pytest.mark.parametrize(
+    ("change", "folder"),
+    [
+        ("recipe", "ffr/lr0=0.1"),
+        ("precision", "ffr/amp=false"),
+        ("split", "ffr/split=other"),
+        ("version", "ffr/training-version=0"),
+    ],
+)
+def test_what_differs_in_meaning_is_never_averaged(workspace, change, folder):
     options = {"models": ["yolov8n"], "seeds": 2}
     first = ask(workspace, "ffr", **options)
-    if change.startswith("split"):
-        options["datasets"] = [add_split(workspace, "nwpu", seed=1, name="other" if change == "split" else "nwpu").name]
+    if change == "split":
+        options["datasets"] = [add_split(workspace, "nwpu", seed=1, name="other").name]
     second = ask(
         workspace, "ffr", **options, settings={"lr0": 0.1} if change == "recipe" else {}, cuda=change != "precision"
     )
     if change == "version":
-        save_request(workspace, second := Request(**first.model_dump() | {"version": 0}))
+        second = save_request(workspace, first.replace(version=0))
     for request, map50 in ((first, 0.5), (second, 0.7)):
         for spec in request.run_specs():
             finish(workspace, request, spec, map50=map50)
     chapters = reading.report(workspace).chapters
-    means = [reading.table(workspace, "table-3", each.folder.as_posix()).column("mAP50 (%)")[0] for each in chapters]
+    means = [reading.table(workspace, "table-3", each).column("mAP50 (%)")[0] for each in (folder, "ffr")]
     assert means == ["70.0 ± 0.0", "50.0 ± 0.0"]
-    assert chapters[0].title != chapters[1].title
+    assert chapters[0].main_table.title == f"{chapters[1].main_table.title} ({folder[4:]})"
 
 
 def test_no_command_is_offered_that_would_train_on_another_split(workspace):
     ask(workspace, "ffr", ablation=True)
     add_split(workspace, "nwpu", seed=1)
     table = reading.report(workspace).chapters[0].main_table
-    assert "now belongs to another split" in table.notes[-1]
+    assert "now belongs to another split" in table.caveats
     assert not table.commands
-
-
-def test_the_same_comparison_on_another_dataset_does_not_outdate_the_first(workspace):
-    add_split(workspace, "dior")
-    for datasets, outdated in ((["nwpu"], [False]), (["dior"], [False] * 2), (["nwpu", "dior"], [False, True, True])):
-        ask(workspace, write_comparison(workspace, ["yolov8n", "se"], datasets), seeds=1)
-        assert [each.is_outdated for each in list_experiments(workspace)] == outdated
-
-
-def test_an_edited_block_is_reported_apart_and_a_reworded_study_is_not(workspace, tmp_path):
-    study, block = new_study(tmp_path / "mine")
-    fabricate(workspace, study, ablation=True, seeds=1)
-    study.write_text(study.read_text() + "title: New words\n")
-    fabricate(workspace, study, ablation=True, seeds=2)
-    assert [each.study.title for each in list_experiments(workspace)] == ["New words"]
-    block.write_text(block.read_text().replace("SiLU", "ReLU"))
-    ask(workspace, study, ablation=True, seeds=2)
-    new, old = list_experiments(workspace)
-    assert (new.is_outdated, old.is_outdated) == (False, True)
-    assert new.folder != old.folder
-    assert [len(each.runs("yolov8n+gate", "nwpu").done) for each in (new, old)] == [0, 2]
-    assert len(new.runs("yolov8n+fapd", "nwpu").done) == 2
 
 
 @pytest.mark.parametrize(
@@ -114,60 +86,29 @@ def test_models_outside_the_rows_gather_in_one_table(workspace):
     assert table.column("n") == ["missing", "1", "1"]
 
 
-def looks(workspace):
-    """Return each experiment's title and its main table's note, having checked that no two are alike."""
-    chapters = reading.report(workspace).chapters
-    titles, notes = [each.title for each in chapters], [each.main_table.conditions for each in chapters]
-    assert len({each.main_table.title for each in chapters}) == len(chapters)
-    assert len(set(titles)) == len(set(notes)) == len({each.folder for each in chapters}) == len(chapters) > 1
-    return list(zip(titles, notes, strict=True))
-
-
-@pytest.mark.parametrize(
-    ("texts", "words"),
-    [
-        (["recipe: {epochs: 1, fraction: 0.3}", "recipe: {epochs: 2}"], ["fraction=0.3", "epochs=2"]),
-        ([f"recipe: {{hsv_h: {value}}}" for value in (0.1, 0.2, 0.3)], ["hsv_h=0.1", "hsv_h=0.2", "hsv_h=0.3"]),
-        (["weights: a.pt", "weights: b.pt", ""], ["a.pt", "b.pt", "random weights"]),
-        (["baseline: yolo11n", "baseline: yolo11s", ""], ["YOLO11n", "YOLO11s", "YOLOv8n"]),
-        (["compare: [yolov5n]", "compare: [yolov6n]", "compare: [ssd]"], ["YOLOv5n", "YOLOv6n", "SSD"]),
-    ],
-)
-def test_an_edited_study_shows_what_was_edited(workspace, tmp_path, texts, words):
-    for name in ("a.pt", "b.pt"):
-        (tmp_path / name).write_text(name)
-    for text in texts:
-        (tmp_path / "s.yaml").write_text(f"datasets: [nwpu]\nmodules: [fapd]\n{text}\n")
-        ask(workspace, tmp_path / "s.yaml", seeds=1)
-    for (title, note), word in zip(reversed(looks(workspace)), words, strict=True):
-        assert word in title and word in note
-
-
-def test_three_versions_of_a_block_or_of_a_split_look_different(workspace, tmp_path):
-    study, block = new_study(tmp_path / "mine")
-    source = block.read_text()
-    for activation in ("SiLU", "ReLU", "GELU"):
-        block.write_text(source.replace("SiLU", activation))
-        ask(workspace, study, seeds=1)
-    assert all(" of gate" in title for title, _ in looks(workspace))
-    splits = [add_split(workspace, "nwpu", val_images=count) and ask(workspace, "ffr", seeds=1) for count in (7, 8, 9)]
-    for (title, _), request in zip(looks(workspace), reversed(splits), strict=False):
-        assert request.splits["nwpu"].id[:6] in title
-
-
-def test_a_fraction_shows_even_in_a_studys_only_experiment(workspace, tmp_path):
-    (tmp_path / "s.yaml").write_text("datasets: [nwpu]\nmodules: [fapd]\nrecipe: {fraction: 0.25}\n")
-    ask(workspace, tmp_path / "s.yaml", seeds=1)
-    (chapter,) = reading.report(workspace).chapters
-    assert all("fraction=0.25" in title for title in (chapter.title, *(table.title for table in chapter.tables)))
-
-
 def test_runs_under_another_cap_on_detections_are_kept_apart(workspace, tmp_path):
     add_split(workspace, "nwpu", most_objects=500)
-    (tmp_path / "s.yaml").write_text("datasets: [nwpu]\nmodules: [fapd]\n")
+    (tmp_path / "s.yaml").write_text("datasets: [nwpu]\nmodules: [fapd]\nrecipe: {epochs: 1}")
     for settings in ({}, {"max_det": 300}):
-        ask(workspace, tmp_path / "s.yaml", seeds=1, settings=settings)
-    assert ["The cap on detections binds" in note for _, note in looks(workspace)] == [True, False]
+        fabricate(workspace, tmp_path / "s.yaml", seeds=1, settings=settings)
+    chapters = reading.report(workspace).chapters
+    assert [(each.folder.name, "detections binds" in each.main_table.caveats, each.progress) for each in chapters] == [
+        ("max_det=300", True, ""),
+        ("s", False, ""),
+    ]
+
+
+def test_a_swept_value_may_equal_the_modules_own_but_not_another(workspace, tmp_path):
+    (tmp_path / "s.yaml").write_text(
+        "datasets: [nwpu]\nmodules: [se]\nrecipe: {epochs: 1}\nsweep: {se.reduction: [16, 8]}"
+    )
+    request = fabricate(workspace, tmp_path / "s.yaml", seeds=1)
+    _, full, first, second = request.run_specs()
+    for spec in (full, first):
+        finish(workspace, request, spec, weights_sha256="a" * 64)
+    assert not list_experiments(workspace)[0].equal_weights
+    finish(workspace, request, second, weights_sha256="a" * 64)
+    assert len(list_experiments(workspace)[0].equal_weights) == 1
 
 
 def test_a_control_or_a_sweep_can_be_added_to_an_experiment(workspace, tmp_path):
@@ -178,4 +119,4 @@ def test_a_control_or_a_sweep_can_be_added_to_an_experiment(workspace, tmp_path)
     assert len(experiment.all_runs) == 8  # The sweep's first row is the full model's run.
     assert not experiment.equal_weights
     reading.report(workspace)
-    assert reading.table(workspace, "table-3").column("n") == ["2", "2"]
+    assert reading.table(workspace, "sweep-lr0-nwpu").column("n") == ["2", "2"]

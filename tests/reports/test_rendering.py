@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import subprocess
+from contextlib import chdir
 from pathlib import Path
 
 import docx
@@ -26,6 +27,7 @@ AWKWARD = [
     '*a--b "c"',
     "[red]x[/red] :smile:",
 ]
+STUDY = "我的-study"
 DEVICE = "=GPU_1 & <b>显卡</b>"
 
 needs_latex = pytest.mark.skipif(not all(map(shutil.which, ["pdflatex", "pdftotext"])), reason="needs TeX and Poppler")
@@ -48,7 +50,8 @@ def awkward(tmp_path_factory):
     request = ask(workspace, study, seeds=2)
     for spec in request.run_specs()[:-1]:
         finish(workspace, request, spec, device=DEVICE)
-    reading.report(workspace, figures=True)
+    with chdir(folder):
+        reading.report(workspace, figures=True)
     return workspace
 
 
@@ -95,30 +98,30 @@ def plain_table(columns, rows, name="t", **fields):
 
 def test_names_stay_text_in_markdown(awkward):
     assert reading.table(awkward, "split-*").column("")[-len(AWKWARD) :] == AWKWARD
-    table = reading.table(awkward, "table-1")
+    table = reading.table(awkward, "ablation-my-数据_1-??????")
     assert table.rows[0][1:3] == [AWKWARD[0], AWKWARD[3]]
-    assert DEVICE in table.text
+    assert DEVICE in reading.table(awkward, "methods").text
 
 
 def test_names_stay_text_in_a_page_that_needs_no_other_file(awkward):
-    page = reading.Page((awkward.report / "index.html").read_text(encoding="utf-8"))
+    page = reading.Page((awkward.report / STUDY / "index.html").read_text(encoding="utf-8"))
     assert set(AWKWARD) <= {row[0] for row in page.rows}
     addresses = [attributes[key] for _, attributes in page.tags for key in ("src", "href") if key in attributes]
     anchors = {f"#{attributes['id']}" for _, attributes in page.tags if "id" in attributes}
-    assert all(address.startswith("data:") or address in anchors for address in addresses)
+    assert all(address.startswith("data:") or address in {*anchors, "../index.html"} for address in addresses)
     assert any(address.startswith("data:image/png") for address in addresses)
     assert not {"i", "script"} & {tag for tag, _ in page.tags}
 
 
 def test_no_file_names_a_location(awkward):
-    assert "'我的 study.yaml'" in reading.Page((awkward.report / "index.html").read_text(encoding="utf-8")).text
+    assert "'我的 study.yaml'" in reading.Page((awkward.report / STUDY / "index.html").read_text(encoding="utf-8")).text
     assert not [name for name, data in reading.files(awkward).items() if awkward.root.parent.name.encode() in data]
 
 
 def test_a_spreadsheet_finds_no_formula(awkward):
     run = reading.csv_rows(awkward)[0]
     assert (run["fps_device"], run["dataset"]) == (f"'{DEVICE}", "my 数据_1")
-    (path,) = awkward.report.glob("*/*/split-*.csv")
+    (path,) = awkward.report.glob("*/split-*.csv")
     with path.open(encoding="utf-8-sig", newline="") as file:
         names = [line[0] for line in csv.reader(file)]
     assert names[-len(AWKWARD) :] == ["'=1+1" if name == "=1+1" else name for name in AWKWARD]
@@ -148,12 +151,12 @@ def test_a_csv_keeps_means_and_intervals_apart_where_one_column_holds_both():
 
 
 def test_word_gets_three_line_tables_with_every_cell_and_name(awkward):
-    document = docx.Document(awkward.report / "tables.docx")
+    document = docx.Document(awkward.report / STUDY / "tables.docx")
     captions = [paragraph for paragraph in document.paragraphs if paragraph.style.name == "Caption"]
-    assert len(captions) == len(list(awkward.report.glob("*/*/*.csv")))
+    assert len(captions) == len(list(awkward.report.glob("*/*.csv")))
     texts = {cell.text for table in document.tables for row in table.rows for cell in row.cells}
     assert set(AWKWARD) <= texts
-    figures = reading.table(awkward, "table-1").column("mAP50 (%)")
+    figures = reading.table(awkward, "ablation-my-数据_1-??????").column("mAP50 (%)")
     assert {figure.replace(" ", "") for figure in figures} <= texts
     for table in (each._tbl for each in document.tables):
         assert [rule.tag.split("}")[1] for rule in table.xpath("w:tblPr/w:tblBorders/*")] == ["top", "bottom"]
@@ -164,35 +167,36 @@ def test_word_gets_three_line_tables_with_every_cell_and_name(awkward):
 def test_commands_reach_the_page_alone(awkward):
     table = plain_table([Column("A")], [["1"]], commands=("rsrepro ablate",))
     chapter = chapter_of(table)
-    word = docx.Document(io.BytesIO(word_document([chapter]))).element.xml
+    word = docx.Document(io.BytesIO(word_document(chapter))).element.xml
     for words in table.commands:
-        assert words in html_page([chapter])
+        assert words in html_page(chapter)
         assert words not in latex_table(table, chapter) + markdown_table(table) + csv_table(table) + word
-    pasted = [path for path in awkward.report.glob("*/*/*") if path.is_file() and path.stem != "methods"]
+    pasted = [path for path in awkward.report.glob("*/*") if path.is_file() and path.suffix not in (".html", ".docx")]
     assert not [path for path in pasted if re.search(r"rsrepro (ablate|reproduce|compare)", path.read_text("utf-8"))]
 
 
 @needs_latex
 def test_names_stay_text_in_the_compiled_document(awkward):
-    (fragment,) = awkward.report.glob("*/*/split-*.tex")
+    (fragment,) = awkward.report.glob("*/split-*.tex")
     assert AWKWARD[1] in fragment.read_text(encoding="utf-8")
-    text = compile_tex(awkward.report / "report.tex")
+    text = compile_tex(awkward.report / STUDY / "report.tex")
     for name in (AWKWARD[0], *AWKWARD[2:]):
         assert "".join(name.split()) in "".join(text.split())
 
 
 @needs_latex
 def test_the_document_holds_every_table_of_both_papers(papers):
-    compile_tex(papers.report / "report.tex")
-    document = (papers.report / "report.tex").read_text(encoding="utf-8")
-    fragments = {path.relative_to(papers.report).as_posix() for path in papers.report.glob("*/*/*.tex")}
-    assert set(re.findall(r"\\input\{(.*)\}", document)) == {name for name in fragments if "methods" not in name}
+    for paper in ("ffr", "haf"):
+        document = papers.report / paper / "epochs=1" / "report.tex"
+        compile_tex(document)
+        fragments = {path.name for path in document.parent.glob("*.tex")} - {"methods.tex", "report.tex"}
+        assert set(re.findall(r"\\input\{(.*)\}", document.read_text(encoding="utf-8"))) == fragments
 
 
 @needs_latex
 @pytest.mark.parametrize("options", ["onecolumn", "twocolumn,a4paper"])
 def test_every_table_fits_an_article_at_seven_points_or_more(papers, tmp_path, options):
-    fragments = [path.read_text(encoding="utf-8") for path in papers.report.glob("*/*/*.tex") if path.stem != "methods"]
+    fragments = [path.with_suffix(".tex").read_text(encoding="utf-8") for path in papers.report.glob("*/*/*.csv")]
     assert all(r"\label{tab:" in fragment for fragment in fragments)
     columns = [Column(f"AVeryLongModuleName{index}", align="center") for index in range(7)]
     columns += [Column("95% interval", f"A model with a long name {index // 3}") for index in range(12)]
@@ -221,8 +225,8 @@ def test_a_reference_takes_the_articles_number_or_else_the_tables_title(tmp_path
     text, _ = compile_article(tmp_path, "twocolumn", [latex_table(each, chapter) for each in (second, first)], passes=2)
     assert "See Table 2 and “About absent”." in text
     assert "See Table FIRST and Table ABSENT." in markdown_table(second)
-    assert f'<a href="#{chapter.label(first)}">Table FIRST</a>' in html_page([chapter])
-    word = docx.Document(io.BytesIO(word_document([chapter]))).element
+    assert f'<a href="#{chapter.label(first)}">Table FIRST</a>' in html_page(chapter)
+    word = docx.Document(io.BytesIO(word_document(chapter))).element
     assert word.xpath("//w:bookmarkStart/@w:name")[0] == word.xpath("//w:fldSimple/@w:instr")[0].split()[1]
 
 

@@ -48,8 +48,8 @@ def test_both_intervals_and_the_prediction_hold_their_noise(workspace):
         "Model": "FFR-YOLO",
         "n": "5",
         "Gain": "+5.00",
-        "On these images": ends[0],
-        "On new images": ends[1],
+        "95% interval: Seeds": ends[0],
+        "95% interval: Seeds + images": ends[1],
         HELP: "helps",
         "Published": "+5.3",
         "Prediction": f"[{5 - margin:+.2f}, {5 + margin:+.2f}]",
@@ -142,7 +142,7 @@ def test_runs_with_equal_weights_are_flagged_and_get_no_verdict(workspace, tmp_p
         finish(workspace, request, request.run_spec(model, "nwpu", seed), weights_sha256="0" * 64)
     chapter = reading.report(workspace).chapters[0]
     assert [answer == "no verdict" for answer in verdicts(workspace).column(HELP)[1:3]] == unjudged
-    for text in (chapter.summary[-1], verdicts(workspace).text, reading.table(workspace, "table-1").text):
+    for text in (chapter.summary[-1], verdicts(workspace).text, reading.table(workspace, "ablation-nwpu").text):
         assert words in text
 
 
@@ -174,7 +174,7 @@ def test_full_precision_and_another_split_seed_still_get_verdicts(workspace):
     add_split(workspace, "nwpu", seed=1, ratio=(70, 30))
     train(workspace, 0.053 + NOISE, cuda=False)
     assert verdicts(workspace).line("FFR-YOLO")[AGREE] == "reproduced"
-    assert "full precision" in verdicts(workspace).text
+    assert "full precision" in reading.table(workspace, "methods").text
 
 
 @pytest.mark.parametrize(
@@ -215,7 +215,7 @@ def test_verdicts_rest_on_the_test_subset(workspace):
     train(workspace, 0.05 + NOISE)
     line = verdicts(workspace).line("FFR-YOLO")
     assert (line["Gain"], line[HELP]) == ("+4.00", "helps")
-    assert "Scores are on its test subset" in verdicts(workspace).text
+    assert "(test set;" in reading.table(workspace, "table-3").text
     both = reading.table(workspace, "table-3-subsets").line("FFR-YOLO")
     assert (both["Validation: Gain"], both["Test: Gain"]) == ("+5.00", "+4.00")
     run = reading.csv_rows(workspace)[0]

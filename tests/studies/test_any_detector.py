@@ -87,11 +87,6 @@ def train(*words):
     return runs
 
 
-def table(number):
-    (path,) = Path("rsrepro-work/report").glob(f"*/*/table-{number}.md")
-    return path.read_text(encoding="utf-8")
-
-
 def test_p2_and_fapd_on_yolo26n():
     runs = train("compare", "yolo26n", "p2+fapd", "--dataset=scenes")
     assert list(runs) == ["yolo26n", "yolo26n+fapd+p2"]

@@ -18,8 +18,8 @@ from rsrepro.reports.experiment import Experiment, RowRuns, reported_subset
 from rsrepro.reports.figures import plots
 from rsrepro.reports.gains import gain_by_error_kind
 from rsrepro.reports.render.table import PrintedFigure
-from rsrepro.reports.statistics import MeanStd, mean_std
-from rsrepro.reports.tables.cells import speed, usual_setup
+from rsrepro.reports.statistics import mean_std
+from rsrepro.reports.tables.costs import cost_values, speeds_of
 from rsrepro.runs.folder import Epoch
 from rsrepro.splits.store import load_split
 from rsrepro.studies.study import Table
@@ -89,12 +89,10 @@ class FigureData:
         fewest, most = min(len(row.done) for row in self.rows), max(len(row.done) for row in self.rows)
         return ("" if fewest == most else f"{fewest} to ") + counted(most, "seed")
 
-    def caption(self, text: str, *, seeds: list[int] | None = None, protocol: bool = True) -> str:
-        """Complete a caption with the gaps and the conditions. `seeds` are those shown, if not all are."""
-        seeds = seeds or [seed for row in self.rows for seed in row.seeds("done")]
-        return " ".join(
-            [text, *self.gaps, formatting.conditions(self.experiment, [self.dataset], seeds, protocol=protocol)]
-        )
+    def caption(self, text: str, *, protocol: bool = True) -> str:
+        """Complete a caption with the gaps and the caveats."""
+        caveats = formatting.caveats(self.experiment, [self.dataset], protocol=protocol)
+        return " ".join([text, *self.gaps, caveats]).strip()
 
 
 def gains(data: FigureData, table: Table) -> PrintedFigure:
@@ -116,9 +114,8 @@ def gains(data: FigureData, table: Table) -> PrintedFigure:
         for metric, column in by_metric.items()
     }
     text = (
-        f"Each row's gain over {baseline}, paired by seed, over {data.seed_count}. The 95% interval on these images "
-        "covers the seeds, and the one on new images covers the scored sample too. The shaded band holds gains too "
-        "small to be worthwhile."
+        f"Each row's gain over {baseline}, paired by seed, over {data.seed_count}, with its 95% intervals. The shaded "
+        "band holds gains too small to be worthwhile."
     )
     if any(each.published_gain is not None for each in comparisons):
         text += " Diamonds are the published gains."
@@ -136,20 +133,11 @@ def costs(data: FigureData) -> PrintedFigure:
     if len(measured) < 2:
         raise FigureUnavailable("Fewer than two of its models have a measured size and speed.")
     labels, rows, accuracy = map(list, zip(*measured, strict=True))
-    sizes = {row.done[0].spec.recipe.imgsz for row in rows}
-    size = f"{min(sizes)} px" if len(sizes) == 1 else "each row's own image size"
-    device = usual_setup(rows)
-    panels: dict[str, list[MeanStd | None]] = {
-        "Parameters (M)": [MeanStd(row.costs[0].params / 1e6, None, 1) for row in rows],
-        "GFLOPs at 640 px": [MeanStd(row.costs[0].gflops, None, 1) for row in rows],
-        "FPS": [speed(row, device) for row in rows],
-    }
-    text = (
-        f"mAP50 against measured size and speed: the mean over {data.seed_count}, with bars of one sample standard "
-        f"deviation. FPS is on {device}, at {size} and batch 1, from preprocessing to NMS."
-    )
-    if elsewhere := [label for label, row, _ in measured if speed(row, device) is None]:
-        text += f" Timed on another device, and so absent from the FPS panel: {listed(elsewhere)}."
+    titles = {"params": "Parameters (M)", "gflops": "GFLOPs at 640 px", "fps": "FPS"}
+    panels = {title: values for metric, title in titles.items() if any(values := cost_values(rows, metric))}
+    text = f"mAP50 against size and speed: the mean over {data.seed_count}, with bars of one standard deviation."
+    if problem := speeds_of(rows).problem:
+        text += f" Speeds are left out, since {problem}."
     if unmeasured := [label for label in data.labels if label not in labels]:
         text += f" Not measured: {listed(unmeasured)}."
     return PrintedFigure(data.caption(text), partial(plots.cost_plot, labels, accuracy, panels))
@@ -165,7 +153,7 @@ def objects(experiment: Experiment, dataset: str) -> PrintedFigure:
         images.append(f"{info.test_images:,} test")
     sentences = [f"Objects of each class in {listed(images)} images."]
     try:
-        split = load_split(experiment.workspace, info.id)  # The workspace's own copy of the labels.
+        split = load_split(experiment.workspace, info.each_fold[0].id)  # The workspace's own copy of the labels.
     except UserError:
         sizes_px = None
         sentences.append("Object sizes are left out, since this workspace holds no readable labels.")
@@ -179,7 +167,7 @@ def objects(experiment: Experiment, dataset: str) -> PrintedFigure:
         )
     if experiment.recipe.fraction < 1:
         sentences.append(f"This is the whole split; the runs used a fraction of {experiment.recipe.fraction}.")
-    caption = " ".join([*sentences, *formatting.split_conditions(info)])
+    caption = " ".join([*sentences, *formatting.split_caveats(info)])
     return PrintedFigure(caption, partial(plots.dataset_plot, info.classes, counts, sizes_px))
 
 
@@ -280,7 +268,7 @@ def errors(data: FigureData) -> PrintedFigure:
     }
     text = (
         f"How much less mAP50 each model loses to each kind of error than {experiment.name(baseline)} does, paired by "
-        f"seed, with the 95% interval on these images over {data.seed_count}. A kind's loss is what mending it alone "
+        f"seed, with the 95% interval for seeds, over {data.seed_count}. A kind's loss is what mending it alone "
         "would gain, as TIDE defines it, so the kinds need not add up to the whole gain."
     )
     return PrintedFigure(data.caption(text), partial(plots.errors_plot, list(gains), kinds))

@@ -3,7 +3,6 @@
 import hashlib
 import io
 import pickle
-import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -13,13 +12,14 @@ from pathlib import Path
 import matplotlib.figure
 import matplotlib.style
 
-from rsrepro.records import digest
-from rsrepro.reports.experiment import Experiment
+from rsrepro.reports.comparisons import headline_gains
+from rsrepro.reports.experiment import Experiment, file_stem
 from rsrepro.reports.figures import data, scenes
 from rsrepro.reports.figures.data import FigureData, FigureUnavailable
 from rsrepro.reports.figures.style import DPI, SETTINGS, Fonts, fonts_for
 from rsrepro.reports.folder import ReportFolder
 from rsrepro.reports.render.table import PrintedFigure, reference
+from rsrepro.reports.summary import lead_gain
 from rsrepro.studies.study import Figure, figures_on
 from rsrepro.utils import OnProgress, listed, silent
 
@@ -58,7 +58,7 @@ def list_figures(experiment: Experiment) -> list[PrintedFigure]:
     """List the tables' figures of gains and costs, then the study's own. Each is ready to draw, or says why not."""
     figures: dict[str, PrintedFigure] = {}
     for figure in (*_table_figures(experiment), *_study_figures(experiment)):
-        name = _file_stem(figure.name)
+        name = file_stem(figure.name.replace(".", "-"))  # LaTeX takes a dot for the start of the suffix.
         while name in figures:
             name += "-more"
         figures[name] = replace(figure, name=name)
@@ -66,15 +66,22 @@ def list_figures(experiment: Experiment) -> list[PrintedFigure]:
 
 
 def _table_figures(experiment: Experiment) -> Iterator[PrintedFigure]:
+    gains = headline_gains(experiment)
+    leading = [lead_gain(experiment, gains, dataset) for dataset in experiment.splits]
     for table in experiment.tables:
         if table.kind in ("ablation", "comparison", "across_datasets") and len(table.rows) > 1:
             models = [row.model for row in table.rows]
             for dataset in experiment.datasets(table):
+                label = experiment.dataset_label(dataset)
                 # The number of a table that the study lacks names its dataset already.
                 name = f"{table.number.removesuffix(f'-{dataset}')}-{dataset}"
-                where = f"in {reference(table.number)} on {experiment.dataset_label(dataset)}"
-                gains = _of_models(experiment, dataset, models, partial(data.gains, table=table))
-                yield replace(gains, name=f"gains-{name}", title=f"Gains {where}")
+                where = f"in {reference(table.number)} on {label}"
+                if table.name:
+                    name, where = experiment.table_name(table), f"in the {table.title[0].lower()}{table.title[1:]}"
+                    where = where.replace("the the ", "the ", 1)
+                forest = _of_models(experiment, dataset, models, partial(data.gains, table=table))
+                leads = any(each and (each.table.number, each.dataset) == (table.number, dataset) for each in leading)
+                yield replace(forest, name=f"gains-{name}", title=f"Gains {where}", leads=leads)
                 if table.kind != "across_datasets":
                     costs = _of_models(experiment, dataset, models, data.costs)
                     yield replace(costs, name=f"cost-{name}", title=f"Accuracy against cost {where}")
@@ -82,10 +89,11 @@ def _table_figures(experiment: Experiment) -> Iterator[PrintedFigure]:
 
 def _study_figures(experiment: Experiment) -> Iterator[PrintedFigure]:
     study = experiment.study
-    placed = [(figure, dataset) for dataset in experiment.splits for figure in figures_on(study, dataset)]
+    placed = [(each, key) for key, split in experiment.splits.items() for each in figures_on(study, split.dataset)]
+    datasets = {split.dataset for split in experiment.splits.values()}
     # One of the paper's figures that no split here can give is still listed, with the reason.
-    if study.datasets.keys() & experiment.splits.keys():
-        elsewhere = (each for each in study.figures if experiment.splits.keys().isdisjoint(each.datasets))
+    if study.datasets.keys() & datasets:
+        elsewhere = (each for each in study.figures if datasets.isdisjoint(each.datasets))
         placed += [(each, each.datasets[0]) for each in elsewhere if each.datasets]
     for figure, dataset in sorted(placed, key=lambda place: place[0].number or 0):
         name: str = figure.kind
@@ -96,7 +104,8 @@ def _study_figures(experiment: Experiment) -> Iterator[PrintedFigure]:
         if figure.number is not None:
             name, title = f"figure-{figure.number}", f"Figure {figure.number}: {title}"
         described = _of_study(experiment, figure, dataset)
-        yield replace(described, name=f"{name}-{dataset}", title=title[0].upper() + title[1:])
+        split = experiment.splits[dataset].name if dataset in experiment.splits else dataset
+        yield replace(described, name=f"{name}-{split}", title=title[0].upper() + title[1:])
 
 
 def _of_study(experiment: Experiment, figure: Figure, dataset: str) -> PrintedFigure:
@@ -125,12 +134,6 @@ def _of_models(
         return describe(FigureData.of(experiment, dataset, models))
     except FigureUnavailable as unavailable:
         return PrintedFigure(omitted=unavailable.reason, advice=unavailable.advice)
-
-
-def _file_stem(name: str) -> str:
-    """Make a name safe in a link and in LaTeX. Distinct names stay distinct even where file names ignore case."""
-    stem = re.sub("[^a-z0-9]+", "-", name.lower()).strip("-")
-    return stem if stem == name else f"{stem}-{digest(name)[:6]}"
 
 
 def save_plot(

@@ -27,8 +27,8 @@ COST_LOG_SPAN = 8
 
 _OURS = {"color": style.BLUE, "marker": "o", "linestyle": "none", "zorder": 3}
 _INTERVALS: dict[str, dict[str, Any]] = {
-    "On these images": {"color": style.SKY, "linewidth": 4.5, "solid_capstyle": "butt"},
-    "On new images": {"color": style.BLUE, "linewidth": 1, "marker": "|"},
+    "Seeds": {"color": style.SKY, "linewidth": 4.5, "solid_capstyle": "butt"},
+    "Seeds + images": {"color": style.BLUE, "linewidth": 1, "marker": "|"},
 }
 _PUBLISHED = {"color": style.VERMILION, "marker": "D", "markerfacecolor": "none", "linestyle": "none", "zorder": 4}
 
@@ -38,7 +38,7 @@ class Gain:
     """A gain to plot, in percentage points."""
 
     ours: float | None
-    interval: tuple[float, float] | None  # On these images.
+    interval: tuple[float, float] | None  # For the seeds alone.
     new_images_interval: tuple[float, float] | None = None
     published: float | None = None
     remark: str = ""
@@ -155,7 +155,7 @@ def errors_plot(labels: Sequence[str], kinds: Mapping[str, Sequence[Gain]]) -> F
 
 
 def cost_plot(
-    labels: Sequence[str], accuracy: Sequence[MeanStd | None], costs: Mapping[str, Sequence[MeanStd | None]]
+    labels: Sequence[str], accuracy: Sequence[MeanStd | None], costs: Mapping[str, Sequence[float | None]]
 ) -> Figure:
     """Plot mAP50 in percent against each kind of cost, with a point for each label."""
     figure = style.canvas(2.6 + 0.17 * ceil(len(labels) / 3))
@@ -163,8 +163,8 @@ def cost_plot(
     for axes, (name, values) in zip(grid, costs.items(), strict=True):
         for index, (x, y) in enumerate(zip(values, accuracy, strict=True)):
             if x and y:
-                axes.errorbar(x.mean, y.mean, yerr=y.std, xerr=x.std, elinewidth=0.7, **style.point_style(index))
-        means = [value.mean for value in values if value]
+                axes.errorbar(x, y.mean, yerr=y.std, elinewidth=0.7, **style.point_style(index))
+        means = [value for value in values if value]
         if COST_LOG_SPAN * min(means) < max(means):
             axes.set(xscale="log", xlim=(min(means) / 1.4, max(means) * 1.4))
             style.plain_log_ticks(axes.xaxis, max(means) / min(means))

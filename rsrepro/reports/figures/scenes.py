@@ -77,7 +77,7 @@ def detections(data: FigureData, kinds: Sequence[SceneKind]) -> PrintedFigure:
         f"detection has its object's class and an exact IoU of at least {TRUE_IOU}; no object or region is ignored "
         f"here. {_rule(stored, scenes, kinds)}"
     )
-    return PrintedFigure(data.caption(text, seeds=seeds), partial(detections_plot, images, data.labels, outcomes))
+    return PrintedFigure(data.caption(text), partial(detections_plot, images, data.labels, outcomes))
 
 
 def heatmaps(data: FigureData, kinds: Sequence[SceneKind]) -> PrintedFigure:
@@ -91,7 +91,7 @@ def heatmaps(data: FigureData, kinds: Sequence[SceneKind]) -> PrintedFigure:
         f"Class activation maps from {_which_runs(data, seeds)}: the head's highest class probability at each place, "
         f"over all pyramid levels. All maps share one logarithmic scale. {_rule(stored, scenes, kinds)}"
     )
-    return PrintedFigure(data.caption(text, seeds=seeds), partial(heatmaps_plot, images, data.labels, heat))
+    return PrintedFigure(data.caption(text), partial(heatmaps_plot, images, data.labels, heat))
 
 
 def detections_plot(
@@ -245,7 +245,7 @@ def _outcomes(scene: Scene, detections: Detections) -> SceneOutcomes:
 
 def _which_runs(data: FigureData, seeds: Sequence[int]) -> str:
     if len(set(seeds)) == 1:
-        return "one run of each model, its first seed"
+        return f"one run of each model, its first seed ({seeds[0]})"
     runs = (f"{seed} for {label}" for label, seed in zip(data.labels, seeds, strict=True))
     return f"one run of each model (seed {listed(runs)})"
 

@@ -1,11 +1,11 @@
-"""Fill the templates of the two documents: a page that needs no other file, and every table for Word."""
+"""Fill the templates of the documents: pages that need no other file, and every table for Word."""
 
 import html
 import io
 import zipfile
 from base64 import b64encode
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 
 import docx
@@ -36,13 +36,18 @@ _STYLES = {
 """The size of type, and the space before and after a paragraph, in points."""
 
 
-def html_page(chapters: Sequence[Chapter]) -> str:
-    """Write the whole report as one page, with its figures inside it."""
-    return _fill("page.html", chapters=chapters, to_fill=TO_FILL) + "\n"
+def html_page(chapter: Chapter, links: Sequence[tuple[str, str]] = ()) -> str:
+    """Write a chapter as one page, with its figures inside it. `links` are the texts and addresses of other pages."""
+    return _fill("page.html", chapter=chapter, links=links, to_fill=TO_FILL) + "\n"
 
 
-def word_document(chapters: Sequence[Chapter]) -> bytes:
-    """Write every table into one Word document, as three-line tables that can be edited and pasted."""
+def html_index(title: str, entries: Sequence[tuple[Chapter, str]]) -> str:
+    """Write a list of chapters with their answers. Each comes with its page's address, or with none."""
+    return _fill("index.html", title=title, entries=entries) + "\n"
+
+
+def word_document(chapter: Chapter) -> bytes:
+    """Write a chapter's tables into a Word document, as three-line tables that can be edited and pasted."""
     document = docx.Document()
     document.core_properties.author = document.core_properties.comments = ""
     (page,) = document.sections
@@ -59,7 +64,7 @@ def word_document(chapters: Sequence[Chapter]) -> bytes:
 
     # A template writes the tables: python-docx's own cells take seconds for a paper's worth.
     helpers = {"run": _run, "words": _words, "grid": _grid, "align": _alignments}
-    body = _fill("tables.xml", chapters=chapters, panels=partial(panels, width=_PANEL_PT), **helpers)
+    body = _fill("tables.xml", chapter=chapter, panels=partial(panels, width=_PANEL_PT), **helpers)
     document.element.body[:0] = parse_xml(body)
 
     saved, undated = io.BytesIO(), io.BytesIO()
@@ -72,6 +77,11 @@ def word_document(chapters: Sequence[Chapter]) -> bytes:
 
 
 def _fill(template: str, **values: object) -> str:
+    return _environment().get_template(template).render(values)
+
+
+@cache
+def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, ""),
         autoescape=True,
@@ -79,7 +89,7 @@ def _fill(template: str, **values: object) -> str:
         undefined=jinja2.StrictUndefined,
     )
     environment.filters |= {"plain": one_line, "linked": _linked, "embedded": _embedded, "bookmark": _bookmark}
-    return environment.get_template(template).render(values)
+    return environment
 
 
 def _linked(text: str, chapter: Chapter) -> Markup:

@@ -1,4 +1,4 @@
-"""Write tables as LaTeX floats for one or two columns, and the whole report as a document for pdflatex."""
+"""Write tables as LaTeX floats for one or two columns, and a whole chapter as a document for pdflatex."""
 
 import math
 import re
@@ -15,7 +15,7 @@ from rsrepro.reports.render.table import Cell, Chapter, PrintedTable, with_refer
 # The narrowest column and text block of the standard classes, and the text blocks of two-column articles.
 _COLUMN_PT, _TEXT_PT, _WIDE_TEXTS_PT = 220, 345, (452, 468, 505)
 _LINE_PT = 9.6
-_LINES_PER_FLOAT = 53
+_LINES_PER_FLOAT = 50
 """A float cannot break across pages, so a longer table continues in further floats."""
 
 # Characters that pdflatex does not know, and the commands that give them in mathematics.
@@ -42,6 +42,8 @@ _PREAMBLE = r"""% Compile twice with: pdflatex report.tex
 \let\floatingtable\table
 \renewcommand{\table}[1][]{\floatingtable[H]}
 \renewenvironment{table*}[1][]{\table}{\endtable}
+% There is no bibliography here, so a citation shows its key.
+\DeclareRobustCommand{\cite}[1]{[\detokenize{#1}]}
 \setlength{\parindent}{0pt}
 \setlength{\parskip}{4pt}
 \setlength{\emergencystretch}{4em}
@@ -120,9 +122,9 @@ def latex_table(table: PrintedTable, chapter: Chapter) -> str:
     return "".join(f"{line}\n" for line in lines)
 
 
-def latex_document(chapters: Sequence[Chapter], root: Path, fragments: Mapping[str, Path]) -> str:
+def latex_document(chapter: Chapter, root: Path, fragments: Mapping[str, Path]) -> str:
     """Write a document to compile in the folder `root`. `fragments` gives each table's file, by its label."""
-    body = "\n\n\\clearpage\n".join("\n".join(_chapter(chapter, root, fragments)) for chapter in chapters)
+    body = "\n".join(_chapter(chapter, root, fragments))
     lines = [_PREAMBLE]
     included = "".join(path.read_text(encoding="utf-8") for path in fragments.values())
     if characters := sorted(character for character in set(body + included) if not character.isascii()):
@@ -149,9 +151,11 @@ class _Writer:
         fits_column = len(layout) == 1 and layout[0].width <= _COLUMN_PT
         width = _COLUMN_PT if fits_column else max(_TEXT_PT, *(panel.width for panel in layout))
         notes = []
-        for mark, text in self.table.notes_below:
-            source = (_raised(mark) + r"\," if mark else "") + self._text(text, _COLUMN_PT) + r"\par"
-            notes.append(_Block([source], _lines(text_width(text), width)))
+        for note in self.table.notes_below:
+            for mark, text in note:
+                source = (_raised(mark) + r"\," if mark else "") + self._text(text, _COLUMN_PT)
+                notes.append(_Block([source], _lines(text_width(text), width)))
+            notes[-1].source[-1] += r"\par"
         beside_rows, *overflow = map(_joined, _pages(notes, _LINES_PER_FLOAT / 2))  # Notes alone make a poor float.
         room = _LINES_PER_FLOAT - beside_rows.height
         *earlier, last = (block for panel in layout for block in self._tabulars(panel, width, room))
@@ -222,7 +226,9 @@ class _Writer:
     def _row(self, panel: Panel, row: Sequence[Cell]) -> _Block:
         texts, height = [], 1
         for cell, column, width in zip(row, panel.table.columns, panel.widths, strict=True):
-            text = self._text(cell.text, width)
+            text = self._text(cell.text.removesuffix(f" [{cell.cite}]"), width)
+            if cell.cite:
+                text += rf"~\cite{{{cell.cite}}}"
             if cell.bold:
                 text = rf"\textbf{{{text}}}"
             if cell.footnotes:
@@ -295,19 +301,23 @@ def _chapter(chapter: Chapter, root: Path, fragments: Mapping[str, Path]) -> Ite
             items = (rf"\item {item}" for item in paragraphs(*passage.items))
             yield from (*paragraphs(passage.lead), r"\begin{itemize}", *items, r"\end{itemize}")
 
+    def figures(*, leading: bool) -> Iterator[str]:
+        for figure in chapter.figures:
+            if figure.pdf and figure.leads == leading:
+                path = figure.pdf.relative_to(root).as_posix()
+                yield r"\begin{figure}[H]\centering"
+                yield rf"\includegraphics[width=\linewidth,height=0.8\textheight,keepaspectratio]{{{path}}}"
+                yield rf"\caption*{{\textbf{{{escape(figure.title, chapter)}.}} {escape(figure.caption, chapter)}}}"
+                yield r"\end{figure}"
+
     yield rf"\section{{\raggedright {escape(chapter.title)}}}"
     yield from paragraphs(chapter.citation, *chapter.summary, *chapter.limits, chapter.progress)
+    yield from figures(leading=True)
+    yield from (include(table) for group in chapter.results for table in group)
     if chapter.verdicts:
         yield include(chapter.verdicts)
-    yield from (include(table) for group in chapter.results for table in group)
     yield from passages("results")
-    for figure in chapter.figures:
-        if figure.pdf:
-            path = figure.pdf.relative_to(root).as_posix()
-            yield r"\begin{figure}[H]\centering"
-            yield rf"\includegraphics[width=\linewidth,height=0.8\textheight,keepaspectratio]{{{path}}}"
-            yield rf"\caption*{{\textbf{{{escape(figure.title, chapter)}.}} {escape(figure.caption, chapter)}}}"
-            yield r"\end{figure}"
+    yield from figures(leading=False)
     yield from paragraphs(*(text for text, _ in chapter.omissions))
     yield from passages("setup")
     yield from map(include, chapter.setup)

@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import groupby, takewhile
 from pathlib import Path
 from string import ascii_lowercase
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from rsrepro.records import digest
 
@@ -44,6 +44,7 @@ class Cell:
     footnotes: tuple[str, ...] = ()
     numbers: tuple[str, ...] = ()  # What a spreadsheet gets, where it could not read the text: "-1.5" for "−1.5".
     pair: Literal["", "mean", "interval"] = ""  # Two numbers are a mean and its deviation, or an interval's ends.
+    cite: str = ""  # BibTeX keys. The text ends with them in brackets, which LaTeX replaces with a citation.
 
     @classmethod
     def of_mean(cls, mean: str, std: str) -> "Cell":
@@ -65,15 +66,15 @@ class PrintedTable:
     name: str  # The stem of its files.
     number: str  # "2" for the paper's Table 2, "2a" for its subtable.
     title: str  # The whole caption: a short phrase without its full stop, or a question.
-    conditions: str  # The first note below the table: protocol, seeds, overrides.
+    caveats: str  # What makes it differ from a clean table, such as a leak. It is usually empty.
     columns: tuple[Column, ...]
     sections: tuple[Section, ...]
-    notes: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()  # What its numbers mean.
     commands: tuple[str, ...] = ()  # What would fill its missing cells. Only the page and the terminal show them.
 
     @property
     def caption(self) -> str:
-        return self.title if self.title.endswith("?") else f"{self.title}."
+        return self.title if self.title.endswith(("?", ".", "。")) else f"{self.title}."
 
     @property
     def rows(self) -> list[tuple[Cell, ...]]:
@@ -90,11 +91,11 @@ class PrintedTable:
         return ",".join(sorted({self.marks[text] for text in cell.footnotes}))
 
     @property
-    def notes_below(self) -> list[tuple[str, str]]:
-        """List what stands under the table in every format, each with its footnote's letter or with none."""
+    def notes_below(self) -> list[list[tuple[str, str]]]:
+        """List the notes under the table, three at most. Each is made of texts with a footnote's letter or none."""
         footnotes = [(mark, text) for text, mark in self.marks.items()]
-        notes = [("", self.conditions), *footnotes, *(("", note) for note in self.notes)]
-        return [(mark, text) for mark, text in notes if text]
+        notes = [[("", text) for text in texts if text] for texts in (self.notes, [self.caveats])]
+        return [note for note in (*notes, footnotes) if note]
 
     @property
     def naming_columns(self) -> int:
@@ -126,12 +127,21 @@ class PrintedFigure:
 
     caption: str = ""
     plot: "Callable[[], Figure] | None" = None  # A `partial`, whose arguments are all that the drawing depends on.
-    name: str = ""  # The stem of its files: lower-case letters, digits and hyphens.
+    name: str = ""  # The stem of its files.
     title: str = ""
     pdf: Path | None = None  # Both files are there once it is drawn.
     png: Path | None = None
+    leads: bool = False  # It shows the answer, and stands right below the first box.
     omitted: str = ""  # Why there is no plot.
     advice: str = ""  # How to get one that was left out.
+
+
+class Headline(NamedTuple):
+    """The answer on one dataset."""
+
+    text: str
+    remarks: str  # What must be read with it.
+    short: str  # In a few words.
 
 
 @dataclass(frozen=True)
@@ -141,17 +151,26 @@ class Chapter:
     study: str
     folder: Path  # Relative to the report.
     title: str
+    is_numbered: bool = True  # Its tables are known by their numbers. If not, those only order them on the page.
     citation: str = ""
+    warnings: tuple[str, ...] = ()  # About the study's file.
+    headlines: tuple[Headline, ...] = ()  # They are in the summary too.
+    next_steps: tuple[tuple[str, str], ...] = ()  # Commands, each after its purpose.
     summary: tuple[str, ...] = ()  # The first box: what was found, with the main finding first.
     limits: tuple[str, ...] = ()  # The rest of the first box: what the findings rest on, and how much was tested.
     progress: str = ""  # How many of its runs have finished.
-    verdicts: PrintedTable | None = None  # None until a row beside the baseline has a finished run.
+    overview: PrintedTable | None = None  # Each row's score, gain and answer, for the terminal.
+    verdicts: PrintedTable | None = None  # None until some gain has an interval.
     results: tuple[tuple[PrintedTable, ...], ...] = ()  # Each of the study's tables, then its subtables.
     not_run: str = ""  # The study's other tables, and how to get them. Only the page shows it.
     passages: tuple[Passage, ...] = ()
     figures: tuple[PrintedFigure, ...] = ()
     setup: tuple[PrintedTable, ...] = ()
     methods: str = ""  # Empty until a run has finished.
+
+    @property
+    def answer(self) -> str:
+        return self.summary[0] if self.summary else "No gains yet: no row and its baseline have both finished a run."
 
     @property
     def main_table(self) -> PrintedTable | None:
@@ -169,15 +188,15 @@ class Chapter:
     @property
     def tables(self) -> list[PrintedTable]:
         results = (table for group in self.results for table in group)
-        return [*filter(None, [self.verdicts]), *results, *self.setup]
+        return [*results, *filter(None, [self.verdicts]), *self.setup]
 
     def table_numbered(self, number: str) -> PrintedTable | None:
         return next((table for table in self.tables if table.number == number), None)
 
     def label(self, table: PrintedTable) -> str:
-        """Name a table uniquely within the report, in characters that are safe in LaTeX and in a link."""
-        name = table.name if re.fullmatch("[a-z0-9-]+", table.name) else digest(table.name)[:6]
-        return f"tab:{name}:{digest(self.folder.as_posix())[:6]}"
+        """Name a table uniquely within the report, as in tab:STUDY:ablation-ssdd. It is safe in LaTeX and in a link."""
+        parts = (*self.folder.parts, table.name)
+        return ":".join(["tab", *(part if part.isascii() else digest(part)[:6] for part in parts)])
 
     def passages_at(self, place: str) -> list[Passage]:
         return [passage for passage in self.passages if passage.place == place]

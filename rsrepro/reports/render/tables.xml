@@ -2,11 +2,9 @@
 {% set thin = '<w:tcBorders><w:bottom w:val="single" w:sz="4" w:color="000000"/></w:tcBorders>' | safe %}
 {% set heading_row = '<w:trPr><w:cantSplit/><w:tblHeader/></w:trPr>' | safe %}
 <w:body xmlns:w="http://schemas.openxmlformats.org/wordprocessingml/2006/main">
-{% for chapter in chapters %}
-{% set chapter_number = loop.index %}
 <w:p><w:pPr><w:pStyle w:val="Heading1"/><w:outlineLvl w:val="0"/></w:pPr>{{ run(chapter.title | plain, "<w:b/>") }}</w:p>
 {% for table in chapter.tables %}
-{% set id = 1000 * chapter_number + loop.index %}
+{% set id = loop.index %}
 {# A table that a page can hold is kept on one. #}
 {% set keep = ("<w:keepNext/>" if table.rows | length <= 30 else "") | safe %}
 <w:p><w:pPr><w:pStyle w:val="Caption"/></w:pPr>
@@ -51,9 +49,9 @@
 {% endfor %}
 </w:tbl>
 {% endfor %}
-{% for mark, text in table.notes_below %}
-<w:p><w:pPr><w:pStyle w:val="TableNote"/></w:pPr>{{ run(mark + " ", raised) if mark else "" }}{{ words(chapter, text) }}</w:p>
-{% endfor %}
+{% for note in table.notes_below %}
+<w:p><w:pPr><w:pStyle w:val="TableNote"/></w:pPr>
+{%- for mark, text in note %}{{ "" if loop.first else run(" ") }}{{ run(mark + " ", raised) if mark else "" }}{{ words(chapter, text) }}{% endfor %}</w:p>
 {% endfor %}
 {% endfor %}
 </w:body>

@@ -19,16 +19,19 @@ def markdown(text: str) -> str:
     return _MARKUP.sub(r"\\\g<0>", one_line(text))
 
 
-def markdown_table(table: PrintedTable) -> str:
+def markdown_table(table: PrintedTable, *, numbered: bool = True) -> str:
     lines = [[markdown(each.full_title) for each in table.columns], [_RULE[each.align] for each in table.columns]]
     for section in table.sections:
         if section.heading:
             lines.append([f"*{markdown(section.heading)}*"] + [""] * (len(table.columns) - 1))
         lines += [[_markdown_cell(table, cell) for cell in row] for row in section.rows]
     blocks = [
-        f"**Table {markdown(table.number)}. {markdown(table.caption)}**",
+        f"**{f'Table {markdown(table.number)}. ' if numbered else ''}{markdown(table.caption)}**",
         "\n".join(f"| {' | '.join(line)} |" for line in lines),
-        *(f"<sup>{mark}</sup> {markdown(text)}" if mark else markdown(text) for mark, text in table.notes_below),
+        *(
+            " ".join(f"<sup>{mark}</sup> " * bool(mark) + markdown(text) for mark, text in note)
+            for note in table.notes_below
+        ),
     ]
     return "\n\n".join(blocks) + "\n"
 

@@ -1,7 +1,6 @@
 """Make the subtables for what papers do not report: effects, seeds, classes, errors, protocols, sizes and subsets."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import product
 
@@ -25,11 +24,11 @@ _SUBSETS = {
 def effects_subtable(experiment: Experiment, table: Table) -> PrintedTable | None:
     """Tabulate the modules' average effects, once every row has a done run.
 
-    Return None unless the table is an ablation in which no two rows have the same modules.
+    Return None unless some row has several modules, and no two rows have the same.
     """
     labels = experiment.study.modules
     models = {frozenset(row.modules): row.model for row in table.rows}
-    if table.kind != "ablation" or len(models) < len(table.rows):
+    if max(map(len, models)) < 2 or len(models) < len(table.rows):
         return None
     sections, notes = [], []
     for dataset, metric in product(experiment.datasets(table), JUDGED_METRICS):
@@ -59,7 +58,7 @@ def effects_subtable(experiment: Experiment, table: Table) -> PrintedTable | Non
             "that differ in that module alone, so it holds for those settings of the others."
         )
     notes.append(cells.INTERVALS_NOTE)
-    notes.append("Effects are not single rows' gains, and get no verdict. Their p is on new images, and not corrected.")
+    notes.append("Effects are not single rows' gains, and get no verdict. Their p is not corrected.")
     columns = [Column("Modules", align="left"), Column("Effect"), *cells.INTERVAL_COLUMNS, Column("p")]
     return cells.subtable(
         experiment, table, "effects", "Average effects of the modules", columns, sections, dict.fromkeys(notes)
@@ -131,7 +130,7 @@ def errors_subtable(experiment: Experiment, table: Table, dataset: str) -> Print
     sections = [
         _section(experiment, table, dataset, "Points of mAP50 lost", lost),
         _section(experiment, table, dataset, f"Gain over {experiment.name(table.baseline)}", gains, baseline=False),
-        _section(experiment, table, dataset, "95% interval on these images", intervals, baseline=False),
+        _section(experiment, table, dataset, "95% interval for seeds", intervals, baseline=False),
     ]
     notes = [
         cells.MEAN_NOTE,
@@ -177,27 +176,21 @@ def protocols_subtable(experiment: Experiment, table: Table) -> PrintedTable:
 
 
 def object_sizes_subtable(experiment: Experiment, table: Table) -> PrintedTable:
-    """Tabulate each row's AP and gain for small, medium and large objects."""
+    """Tabulate each row's AP and gain for each of the study's sizes of object."""
 
     def line(model: str, dataset: str) -> Iterable[Cell]:
-        for metric, size in formatting.OBJECT_SIZES.items():
-            if scores := experiment.scores(model, dataset, metric):
-                yield cells.scores_cell(scores)
-            else:
-                yield replace(cells.EMPTY, tone="", footnotes=(f"The scored images hold no {size} object.",))
+        for metric in experiment.study.sizes:
+            scores = experiment.scores(model, dataset, metric)
+            yield cells.scores_cell(scores) if scores else cells.why_no_score(experiment, model, dataset, metric)
             yield from cells.gain_cells(gain_over(experiment, model, table.baseline, dataset, metric))
 
     sections = [
         _section(experiment, table, name, "", partial(line, dataset=name)) for name in experiment.datasets(table)
     ]
     columns = [cells.MODEL, cells.SEEDS]
-    for size in map(str.capitalize, formatting.OBJECT_SIZES.values()):
+    for size in (formatting.size_name(column).capitalize() for column in experiment.study.sizes):
         columns += [Column("AP (%)", size), *cells.gain_columns(size)]
-    notes = [
-        "AP is COCO's AP50:95 at the protocol's checkpoint. Small objects cover less than 32² pixels of the original "
-        "image, and large ones more than 96².",
-        cells.SEEDS_ONLY_NOTE,
-    ]
+    notes = [cells.SEEDS_ONLY_NOTE, formatting.size_rule(experiment)]
     return cells.subtable(experiment, table, "object-sizes", "AP by object size", columns, sections, notes)
 
 

@@ -1,40 +1,31 @@
-"""Make the cells, headings and notes that several kinds of table share, for scores, sizes and speeds."""
+"""Make the cells, headings and notes that several kinds of table share."""
 
-from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from rsrepro.catalog.built_in import FIDELITY_MEANINGS
-from rsrepro.reports import comparisons, formatting
-from rsrepro.reports.experiment import Experiment, RowRuns, file_stem
+from rsrepro.reports import formatting
+from rsrepro.reports.experiment import Experiment, RowRuns
+from rsrepro.reports.fairness import fairness_warnings
 from rsrepro.reports.render.table import Cell, Column, PrintedTable, Section
 from rsrepro.reports.statistics import Estimate, Interval, MeanStd, mean_std
-from rsrepro.runs.folder import Cost, RunState
-from rsrepro.studies.study import Metric, Row, Table
+from rsrepro.runs.folder import RunState
+from rsrepro.studies.study import Row, Table
 from rsrepro.utils import listed
 
-COST_METRICS: tuple[Metric, ...] = ("params", "gflops", "fps")
 EMPTY = Cell("–", tone="muted", numbers=("",))
 MODEL, SEEDS = Column("Model", align="left"), Column("n")
-INTERVAL_COLUMNS = Column("On these images"), Column("On new images")
-MEAN_NOTE = "Scores are means ± sample standard deviations over n seeds."
-GAIN_NOTE = "A gain is the mean difference, in percentage points, over the seeds that both models have finished."
-SEEDS_ONLY_NOTE = (
-    f"{MEAN_NOTE} {GAIN_NOTE} Its 95% t interval holds on these images: it covers the seeds, and not the choice of "
-    "images."
-)
-INTERVALS_NOTE = (
-    "Brackets hold 95% intervals. The one on these images is a t interval, and covers the seeds. "
-    "The one on new images also covers the choice of images, by a bootstrap of scenes."
-)
+INTERVAL_COLUMNS = Column("Seeds", "95% interval"), Column("Seeds + images", "95% interval")
+MEAN_NOTE = "Mean ± standard deviation over n seeds."
+GAIN_NOTE = "Gains are in points, paired by seed."
+SEEDS_ONLY_NOTE = f"{MEAN_NOTE} {GAIN_NOTE} Their intervals cover the seeds, and not the choice of images."
+INTERVALS_NOTE = "Seeds + images also covers the choice of scored images."
 
 _UNFINISHED: dict[RunState, str] = {
     "failed": "failed",
     "damaged": "stored but damaged",
     "diverged": "diverged (final, and left out of the mean)",
 }
-_FORMATS = {"params": (2, 1e-6), "gflops": (1, 1), "fps": (1, 1), "network_ms": (2, 1)}  # Decimals and scale.
-_NOT_MEASURED = replace(EMPTY, footnotes=("Not measured.",))
 
 
 def subtable(
@@ -53,21 +44,23 @@ def subtable(
     `protocol` is off where the numbers rest on both protocols, or on neither.
     """
     return PrintedTable(
-        name=f"{file_stem(f'table-{table.number}')}-{suffix}",
+        name=f"{experiment.table_name(table)}-{suffix}",
         number="",
         title=f"{title} on {listed(map(experiment.dataset_label, experiment.datasets(table)))}",
-        conditions=table_conditions(experiment, table, protocol=protocol),
+        caveats=table_caveats(experiment, table, protocol=protocol),
         columns=tuple(columns),
         sections=tuple(section for section in sections if section.rows),
-        notes=(*notes, *comparisons.equal_weights_warnings(experiment, (row.model for row in table.rows))),
+        notes=tuple(notes),
     )
 
 
 def label_cell(experiment: Experiment, row: Row) -> Cell:
     """Name a row's model, with footnotes on whatever the name does not say."""
     name, model = experiment.name(row.model), experiment.models[row.model]
-    notes = [formatting.what_ran(experiment, row.model), formatting.own_recipe(experiment, row.model)]
-    if row.label not in (name, row.model, model.label):
+    notes = [formatting.own_recipe(experiment, row.model)]
+    if not experiment.study.is_numbered and row.label != row.model:
+        name = row.label
+    elif row.label.lower() not in map(str.lower, (name, row.model, model.label)):
         notes.append(f"{name} is the row {row.label}.")
     if model.fidelity == "approximation":
         name += " (approx.)"
@@ -160,7 +153,7 @@ def new_images_cell(gain: Estimate | None) -> Cell:
 def p_cell(p: float | None, gain: Estimate | None) -> Cell:
     if p is None:
         return EMPTY
-    notes = ("This p holds on these images alone.",) if gain and gain.new_images_interval is None else ()
+    notes = ("This p is for the seeds alone.",) if gain and gain.new_images_interval is None else ()
     return Cell("< 0.001" if p < 0.001 else f"{p:.3f}", footnotes=notes)
 
 
@@ -182,67 +175,20 @@ def section_heading(experiment: Experiment, table: Table, dataset: str, *more: s
     return ", ".join(filter(None, [experiment.dataset_label(dataset) if len(table.datasets) > 1 else "", *more]))
 
 
-def table_conditions(experiment: Experiment, table: Table, *, protocol: bool = True) -> str:
-    seeds = finished_seeds(experiment.row_runs(table))
-    return formatting.conditions(experiment, experiment.datasets(table), seeds, protocol=protocol)
+def table_caveats(experiment: Experiment, table: Table, *, protocol: bool = True) -> str:
+    warnings = fairness_warnings(experiment, (row.model for row in table.rows))
+    return " ".join([formatting.caveats(experiment, experiment.datasets(table), protocol=protocol), *warnings]).strip()
 
 
 def finished_seeds(rows: Iterable[RowRuns]) -> set[int]:
     return {seed for row in rows for seed in row.finished_seeds}
 
 
-def usual_setup(rows: Iterable[RowRuns]) -> str | None:
-    """Name the device, precision and CPU with which the most rows were timed. Return None where none was."""
-    counts = Counter(setup for row in rows for setup in set(map(_setup, row.costs)))
-    return max(sorted(counts), key=counts.__getitem__, default=None)
-
-
-def speed(row: RowRuns, setup: str | None, metric: str = "fps") -> MeanStd | None:
-    """Average a row's timings from one device set-up. Return None where it has none."""
-    timings = (getattr(cost, metric) for cost in row.costs if _setup(cost) == setup)
-    return mean_std(timing for timing in timings if timing is not None)
-
-
-def cost_column(rows: Sequence[RowRuns], metric: str, setup: str | None, *, rank: bool = True) -> list[Cell]:
-    """Return a size or speed cell for each row. `setup` is the device set-up that the table's notes name."""
-    decimals, scale = _FORMATS[metric]
-    is_size = metric in ("params", "gflops")
-    cells, values = [], []
-    for row in rows:
-        own = setup if is_size or speed(row, setup) else usual_setup([row])
-        cost = mean_std(getattr(each, metric) for each in row.costs[:1]) if is_size else speed(row, own, metric)
-        values.append(round(cost.mean * scale, decimals) if cost else None)
-        if cost is None:
-            cells.append(_NOT_MEASURED if row.done else EMPTY)
-            continue
-        notes = []
-        if own != setup:
-            notes.append(f"Measured on {own}, and not comparable with the other rows.")
-            rank = False
-        if not is_size and cost.n < len(row.done):
-            notes.append(f"Over the {cost.n} of {len(row.done)} seeds that were timed on {own}.")
-        cells.append(replace(mean_cell(cost, decimals, scale), footnotes=tuple(notes)))
-    return with_best(cells, values, lowest=metric != "fps") if rank else cells
-
-
-def cost_notes(experiment: Experiment, table: Table, metrics: Collection[str]) -> list[str]:
-    """Say how a table's sizes and speeds were measured."""
-    rows = experiment.row_runs(table)
-    if (setup := usual_setup(rows)) is None:
-        return []
-    notes = []
-    if "params" in metrics or "gflops" in metrics:
-        notes.append("Parameters and GFLOPs are measured with norms folded in, for the dataset's classes at 640 px.")
-    if "fps" in metrics:
-        sizes = {run.spec.recipe.imgsz for row in rows for run in row.done}
-        size = f"{min(sizes)} px" if len(sizes) == 1 else "each row's own input size"
-        notes.append(f"FPS is measured on {setup} at {size} and batch 1, from preprocessing to NMS, for each seed.")
-    if "network_ms" in metrics:
-        notes.append("Network is the latency of the network alone, without preprocessing and NMS.")
-    return notes
-
-
-def _setup(cost: Cost) -> str:
-    """Name what a speed depends on. The host bounds FPS on a fast GPU, so its CPU is part of that."""
-    details = [cost.precision, f"host {cost.cpu}" if cost.cpu and not cost.device.startswith(cost.cpu) else None]
-    return f"{cost.device} ({', '.join(filter(None, details))})" if any(details) else cost.device
+def why_no_score(experiment: Experiment, model: str, dataset: str, metric: str) -> Cell:
+    """Return the cell of a score that a row lacks, with the reason if the row has finished runs."""
+    if not experiment.runs(model, dataset).done:
+        return EMPTY
+    reason = f"The scored images hold no {formatting.size_name(metric)} object."
+    if experiment.further_scores(model, dataset, metric) is None:
+        reason = "It cannot be computed, since this workspace lacks the detections or the labels."
+    return replace(EMPTY, footnotes=(reason,))

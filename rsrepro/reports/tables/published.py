@@ -9,17 +9,19 @@ from rsrepro.catalog.built_in import FIDELITY_MEANINGS
 from rsrepro.reports import audit, comparisons, formatting
 from rsrepro.reports.comparisons import JUDGED_METRICS, Comparison, compare_rows
 from rsrepro.reports.experiment import Experiment
+from rsrepro.reports.fairness import fairness_warnings
 from rsrepro.reports.render.table import Cell, Column, PrintedTable, Section, Tone, reference
 from rsrepro.reports.statistics import Answer, Verdict
 from rsrepro.reports.tables import cells
-from rsrepro.reports.tables.cells import COST_METRICS, cost_column, cost_notes, usual_setup
-from rsrepro.studies.study import ACCURACY_METRICS, USUAL_COLUMNS, Metric, Row, Table
+from rsrepro.reports.tables.costs import cost_column, cost_values, speed_caveats
+from rsrepro.studies.study import ACCURACY_METRICS, COST_COLUMNS, OTHER_COLUMNS, USUAL_COLUMNS, Metric, Row, Table
 from rsrepro.utils import counted, listed
 
+COST_METRICS: tuple[Metric, ...] = ("params", "gflops", "fps")
 _ANSWER_COLUMN = Column("Does it help?", align="left")
 _VERDICT_COLUMN = Column("Does it agree?", align="left")
 
-_TONES: dict[Answer | Verdict, Tone] = {
+TONES: dict[Answer | Verdict, Tone] = {
     Answer.HELPS: "good",
     Answer.PROMISING: "fair",
     Answer.HURTS: "bad",
@@ -55,25 +57,24 @@ def verdicts_table(experiment: Experiment, gains: Sequence[Comparison], number: 
                 line += [_published_gain_cell(each), cells.interval_cell(each.prediction), _verdict_cell(each)]
             lines.append(tuple(line))
         heading = (
-            f"{reference(source.number)}: {formatting.METRICS[metric]} on {experiment.dataset_label(dataset)}, "
-            f"against {experiment.name(source.baseline)}"
+            f"{source.title if source.name else f'{reference(source.number)} on {experiment.dataset_label(dataset)}'}: "
+            f"{formatting.METRICS[metric]} against {experiment.name(source.baseline)}"
         )
         sections.append(Section(tuple(lines), heading))
     columns = [cells.MODEL, cells.SEEDS, Column("Gain"), *cells.INTERVAL_COLUMNS, _ANSWER_COLUMN]
     if has_claims:
         columns += [Column("Published"), Column("Prediction"), _VERDICT_COLUMN]
-    seeds = cells.finished_seeds(experiment.runs(each.model, each.dataset) for each in gains)
+    caveats = formatting.caveats(experiment, list(dict.fromkeys(each.dataset for each in gains)))
     return PrintedTable(
         name="verdicts",
         number=number,
-        title="Gains, intervals and verdicts",
-        conditions=formatting.conditions(experiment, dict.fromkeys(each.dataset for each in gains), seeds),
+        title="Gains, intervals and answers",
+        caveats=" ".join([caveats, *fairness_warnings(experiment)]).strip(),
         columns=tuple(columns),
         sections=tuple(sections),
         notes=(
             f"{cells.GAIN_NOTE} {cells.INTERVALS_NOTE}",
             *_verdict_notes(experiment, gains),
-            *comparisons.equal_weights_warnings(experiment),
         ),
     )
 
@@ -102,7 +103,7 @@ def gains_subtable(experiment: Experiment, table: Table, footnotes: Footnotes) -
         columns += [Column("Score"), Column("Gain"), *tests, _ANSWER_COLUMN]
     notes = [
         f"{cells.MEAN_NOTE} {cells.GAIN_NOTE} {cells.INTERVALS_NOTE}",
-        "The p-values are on new images, with Holm's correction over the rows of one metric on one dataset.",
+        "The p-values are for seeds + images.",
     ]
     if has_published:
         scale = ", as a fraction" if table.printed_as == "fraction" else ""
@@ -117,34 +118,38 @@ def gains_subtable(experiment: Experiment, table: Table, footnotes: Footnotes) -
 
 def cost_subtable(experiment: Experiment, table: Table, footnotes: Footnotes) -> PrintedTable | None:
     """Show size and speed, beside the published ones where there are any. Return None until some were measured."""
-    if (setup := usual_setup(experiment.row_runs(table))) is None:
+    if not any(row.costs for row in experiment.row_runs(table)):
         return None
     places = list(product(table.rows, table.datasets))
     published: dict[str, Metric] = {m: m for m in COST_METRICS if any(table.published(*place, m) for place in places)}
     titles: dict[str, str] = {metric: table.columns.get(metric, USUAL_COLUMNS[metric]) for metric in COST_METRICS}
-    if any(cost.network_ms for runs in experiment.row_runs(table) for cost in runs.costs):
-        titles["network_ms"] = "Network (ms)"
+    for name, metric in product(experiment.datasets(table), ("size_mb", "network_ms")):
+        if any(cost_values([experiment.runs(row.model, name) for row in table.rows], metric)):
+            titles[metric] = OTHER_COLUMNS[metric]
+    titles = {metric: titles[metric] for metric in COST_COLUMNS if metric in titles}
     sections = []
     for dataset in experiment.datasets(table):
         rows = cells.finished_rows(experiment, table, dataset)
         runs = [experiment.runs(row.model, dataset) for row in rows]
         columns: list[Sequence[Cell]] = [
             [cells.label_cell(experiment, row) for row in rows],
-            [_fidelity_cell(experiment, row, explain_size=bool(published)) for row in rows],
         ]
+        if experiment.study.is_published:
+            columns.append([_fidelity_cell(experiment, row, explain_size=bool(published)) for row in rows])
         for metric in titles:
             if metric in published:
                 columns.append([_published_cell(footnotes, table, row, dataset, published[metric]) for row in rows])
-            columns.append(cost_column(runs, metric, setup, rank=False))
+            columns.append(cost_column(runs, metric, rank=False))
         sections.append(Section(tuple(zip(*columns, strict=True)), cells.section_heading(experiment, table, dataset)))
-    headings = [cells.MODEL, Column("Fidelity", align="left")]
+    headings = [cells.MODEL, *[Column("Fidelity", align="left")] * experiment.study.is_published]
     for metric, title in titles.items():
         headings += [Column("Published", title), Column("Ours", title)] if metric in published else [Column(title)]
-    notes = cost_notes(experiment, table, titles)
+    notes = []
     if "fps" in published:
         notes.append("Published speeds come from the authors' hardware, and cannot be compared with ours directly.")
     title = "Published and measured cost" if published else "Size and speed"
-    return cells.subtable(experiment, table, "cost", title, headings, sections, notes, protocol=False)
+    made = cells.subtable(experiment, table, "cost", title, headings, sections, notes, protocol=False)
+    return replace(made, caveats=" ".join([made.caveats, *speed_caveats(experiment, table, titles)]).strip())
 
 
 def audit_findings(experiment: Experiment) -> list[audit.Finding]:
@@ -168,7 +173,7 @@ def _answer_cell(each: Comparison) -> Cell:
         return _withheld(each, each.why_no_answer)
     if each.gain and each.answer is Answer.UNDECIDED:
         return Cell(f"undecided (needs {each.needs})", footnotes=each.caveats)
-    return Cell(str(each.answer), tone=_TONES[each.answer], footnotes=each.caveats)
+    return Cell(str(each.answer), tone=TONES[each.answer], footnotes=each.caveats)
 
 
 def _verdict_cell(each: Comparison) -> Cell:
@@ -178,14 +183,14 @@ def _verdict_cell(each: Comparison) -> Cell:
     if each.verdict is None:
         return _withheld(each, each.why_no_verdict)
     notes = ("The paper reports a loss here, and the verdict is on that loss.",) if each.published_gain < 0 else ()
-    return Cell(str(each.verdict), tone=_TONES.get(each.verdict, ""), footnotes=notes)
+    return Cell(str(each.verdict), tone=TONES.get(each.verdict, ""), footnotes=notes)
 
 
 def _verdict_notes(experiment: Experiment, gains: Sequence[Comparison]) -> list[str]:
     """Explain the answers and verdicts that these gains have, and no others."""
     study, notes = experiment.study, []
     if answers := {each.answer for each in gains} - {None}:
-        note = "Whether a row helps is read from its interval on new images, with a correction for the changes tried."
+        note = "Answers rest on that interval, with a correction for the changes tried."
         if Answer.NO_WORTHWHILE_EFFECT in answers:
             unit = "point" if study.worthwhile == 1 else "points"
             note += f" No worthwhile effect: it lies within ±{study.worthwhile:g} {unit}."

@@ -1,28 +1,22 @@
-"""Fill a study's tables in the paper's own layout, and say which commands would fill what they lack."""
+"""Fill a study's tables with our numbers, each in the layout of its kind."""
 
-import shlex
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
-from pathlib import Path
 
-from rsrepro.reports import comparisons, formatting
+from rsrepro.reports import commands, formatting
 from rsrepro.reports.comparisons import class_names
-from rsrepro.reports.experiment import Experiment, RowRuns, file_stem
+from rsrepro.reports.experiment import Experiment, RowRuns
 from rsrepro.reports.render.table import Cell, Column, PrintedTable, Section
 from rsrepro.reports.statistics import mean_std
 from rsrepro.reports.tables import cells
-from rsrepro.reports.tables.cells import COST_METRICS, cost_column, cost_notes, usual_setup
+from rsrepro.reports.tables.costs import cost_column, speed_caveats
 from rsrepro.runs.folder import FINAL_STATES
-from rsrepro.studies.plan import FIRST_SEED
-from rsrepro.studies.request import TRAINING_VERSION
-from rsrepro.studies.study import Metric, Row, Study, Table
-from rsrepro.utils import listed
+from rsrepro.studies.study import COST_COLUMNS, Quoted, Row, Table
+from rsrepro.utils import counted, listed
 
-_TRANSFERRED_NOTE = (
-    "Transferred is the share of a row's parameters that started from the pretrained weights. The rest started at "
-    "random, so a row with a smaller share had a worse start."
-)
+_TRANSFERRED_NOTE = "Transferred: the share of parameters that started from the pretrained weights."
+_QUOTED_NOTE = "Quoted from its paper, and not measured by us."
 
 _Content = tuple[list[Column], list[Section], list[str]]
 """The columns, rows and notes that a kind of table has."""
@@ -31,71 +25,67 @@ _Content = tuple[list[Column], list[Section], list[str]]
 def results_table(experiment: Experiment, table: Table) -> PrintedTable:
     """Fill one of the study's tables with our numbers, in the layout of its kind."""
     columns, sections, notes = _LAYOUTS[table.kind](experiment, table)
+    rows = experiment.row_runs(table)
+    has_gaps = _has_gaps(experiment, table)
+    speed_problems = speed_caveats(experiment, table, _titles(experiment, table))
+    caveats = [cells.table_caveats(experiment, table), *speed_problems]
+    if absent := [dataset for dataset in table.datasets if dataset not in experiment.datasets(table)]:
+        caveats.append(f"The rows for {listed(map(experiment.dataset_label, absent))} are missing.")
+    if has_gaps and (obstacle := commands.obstacle(experiment, table.datasets)):
+        caveats.append(f"What is missing can no longer be filled, since {obstacle}.")
+    if table.varies:
+        notes.append(f"Each value is tried in {experiment.name(table.varies)}.")
     return PrintedTable(
-        name=file_stem(f"table-{table.number}"),
+        name=experiment.table_name(table),
         number=table.number,
         title=table.title,
-        conditions=f"Mean ± sample standard deviation over n seeds; best in bold. "
-        f"{cells.table_conditions(experiment, table)}",
+        caveats=" ".join(filter(None, caveats)),
         columns=tuple(columns),
         sections=tuple(sections),
-        notes=(
-            *notes,
-            *cost_notes(experiment, table, table.columns),
-            *comparisons.equal_weights_warnings(experiment, (row.model for row in table.rows)),
-            *_missing_notes(experiment, table),
-        ),
-        commands=tuple(_fill_commands(experiment, table)),
+        notes=(_meaning(experiment, table, rows), *notes),
+        commands=tuple(commands.fill_commands(experiment, table)) if has_gaps or speed_problems else (),
     )
 
 
-def tables_not_run(experiment: Experiment, shown: Sequence[Table]) -> str:
-    """Return one sentence for all the study's tables that have no runs, in place of empty ones."""
-    numbers = [table.number for table in experiment.study.tables if table.kind != "setup" and table not in shown]
-    if not numbers:
-        return ""
-    command = training_command(experiment, ["reproduce", "--table", numbers[0]])
-    return (
-        f"Missing: the study's Table{'s' if len(numbers) > 1 else ''} {listed(numbers)}. "
-        f"Once its datasets are split, a table is filled by a command such as: {command}"
+def _meaning(experiment: Experiment, table: Table, rows: Sequence[RowRuns]) -> str:
+    """Say what the numbers are. The recipe's outline keeps two studies' tables from looking alike."""
+    counts, recipe = {len(row.done) for row in rows if row.done}, experiment.recipe
+    what = (
+        "One seed"
+        if counts == {1}
+        else f"Mean ± standard deviation over {min(counts) if len(counts) == 1 else 'n'} seeds"
     )
+    subsets = dict.fromkeys(formatting.scored_subset(experiment.splits[name]) for name in experiment.datasets(table))
+    training = f"{counted(recipe.epochs, 'epoch')}, {recipe.imgsz} px"
+    best = "best of ours" if table.name == "comparison" and experiment.study.quoted else "best"
+    return f"{what} ({' or '.join(subsets)} set; {training}); {best} in bold."
 
 
-def training_command(
-    experiment: Experiment, command: Sequence[str], datasets: Iterable[str] = (), models: Iterable[str] = ()
-) -> str:
-    """Write the command that adds runs to this experiment. `command` is its name, then any options of its own."""
-    # Tables get published, and must not depend on where a study's file lay.
-    paper = Path(experiment.paper).name if Path(experiment.paper).is_absolute() else experiment.paper
-    words = ["rsrepro", command[0], "--paper", paper, *command[1:]]
-    options = [("--model", model) for model in models]
-    options += [("--dataset", experiment.splits[name].name if name in experiment.splits else name) for name in datasets]
-    seeds = experiment.seeds
-    is_usual = seeds == tuple(range(FIRST_SEED, FIRST_SEED + len(seeds)))
-    options += [("--seeds", str(len(seeds)))] if is_usual else [("--seed", str(seed)) for seed in seeds]
-    options += [("--set", assignment) for assignment in formatting.assignments(experiment.overrides)]
-    # Some cards train in full precision too, and there the same command does so again.
-    if experiment.is_in_full_precision and not any("cuda" in each.versions for each in experiment.environments):
-        options.append(("--device", "cpu"))
-    return shlex.join([*words, *(word for option in options for word in option)])
+def _titles(experiment: Experiment, table: Table) -> Mapping[str, str]:
+    """Return the headings by metric. A class has no size or speed, so a per-class table keeps its own."""
+    own = {str(metric): title for metric, title in table.columns.items()}
+    return own if table.kind == "per_class" else experiment.study.columns or own
 
 
 def _ablation(experiment: Experiment, table: Table) -> _Content:
-    """Use check marks as papers do, and name the rows too where the marks could hide a whole other network."""
+    """Use check marks as papers do, and name the rows too where the marks could hide another network or a label."""
+    if table.name and all(len(row.modules) <= 1 for row in table.rows) and len(table.rows) > 2:
+        return _comparison(experiment, table)  # The marks would only form a diagonal.
     modules, baseline = experiment.study.modules, experiment.name(table.baseline)
     ticks_tell_all = len({frozenset(row.modules) for row in table.rows}) == len(table.rows)
     has_names = not ticks_tell_all or len({experiment.models[row.model].network.name for row in table.rows}) > 1
+    has_names |= any(row.model in experiment.study.labels for row in table.rows)
 
     def lead(row: Row) -> list[Cell]:
         label = cells.label_cell(experiment, row)
         ticks = [Cell("✓") if module in row.modules else Cell("×", tone="muted") for module in modules]
         if has_names:
-            return [label, Cell("✓"), *ticks] if ticks_tell_all else [label, *ticks]
+            return [label, *ticks]
         # A name such as "YOLOv8n + FAPD" says no more than the check marks do.
         own_name = () if experiment.name(row.model).startswith(baseline) else (f"This row is {label.text}.",)
         return [Cell("✓", footnotes=(*own_name, *label.footnotes)), *ticks]
 
-    titles = [baseline, *modules.values()] if ticks_tell_all else modules.values()
+    titles = modules.values() if has_names else [baseline, *modules.values()]
     columns = [Column(title, align="center") for title in titles]
     return _line_per_row(experiment, table, [cells.MODEL, *columns] if has_names else columns, lead)
 
@@ -109,36 +99,46 @@ def _line_per_row(
     experiment: Experiment, table: Table, headings: list[Column], lead: Callable[[Row], list[Cell]]
 ) -> _Content:
     """Give each row a line, which begins with the cells of `lead(row)` under `headings`."""
-    results = (result for runs in experiment.row_runs(table) for result in runs.results.values())
-    is_pretrained = any(result.transferred_share is not None for result in results)
+    titles, all_runs = _titles(experiment, table), experiment.row_runs(table)
+    results = (result for runs in all_runs for result in runs.results.values())
+    # A study that chooses its columns gets no others, unless some row lacks seeds.
+    is_pretrained = not experiment.study.columns and any(result.transferred_share is not None for result in results)
+    counts = {count for runs in all_runs for count in (len(runs.done), len(runs.runs))}
+    shows_n = not experiment.study.columns or len(counts) > 1 or counts == {0}
+    columns = [*headings, *map(Column, titles.values()), *[Column("Transferred (%)")] * is_pretrained]
+    columns += [cells.SEEDS] * shows_n
     sections = []
     for dataset in experiment.datasets(table):
         runs = [experiment.runs(row.model, dataset) for row in table.rows]
-        scores = [_metric_cells(experiment, table, dataset, metric) for metric in table.columns]
+        scores = [_metric_cells(experiment, table, dataset, metric) for metric in titles]
         if is_pretrained:
             scores.append(list(map(_transferred_cell, runs)))
-        lines = [
-            (row.group, (*lead(row), *line, cells.seeds_cell(own)))
-            for row, own, *line in zip(table.rows, runs, *scores, strict=True)
-        ]
+        if shows_n:
+            scores.append(list(map(cells.seeds_cell, runs)))
+        if table.name == "comparison" and (quoted := experiment.study.quoted.get(experiment.splits[dataset].dataset)):
+            sections.append(Section(tuple(_quoted_line(row, titles, len(columns)) for row in quoted)))
+        lines = [(row.group, (*lead(row), *line)) for row, *line in zip(table.rows, *scores, strict=True)]
         sections += [
             Section(tuple(line for _, line in members), cells.section_heading(experiment, table, dataset, group))
             for group, members in groupby(lines, lambda entry: entry[0])
         ]
-    columns = [*headings, *map(Column, table.columns.values())]
-    if is_pretrained:
-        return [*columns, Column("Transferred (%)"), cells.SEEDS], sections, [_TRANSFERRED_NOTE]
-    return [*columns, cells.SEEDS], sections, []
+    return columns, sections, [_TRANSFERRED_NOTE] * is_pretrained
+
+
+def _quoted_line(row: Quoted, metrics: Iterable[str], width: int) -> tuple[Cell, ...]:
+    label = Cell(f"{row.label} [{row.cite}]" if row.cite else row.label, footnotes=(_QUOTED_NOTE,), cite=row.cite)
+    line = [label, *(Cell(row.figures[metric]) if metric in row.figures else cells.EMPTY for metric in metrics)]
+    return *line, *[cells.EMPTY] * (width - len(line))
 
 
 def _across_datasets(experiment: Experiment, table: Table) -> _Content:
     """Give each dataset a line, with the models side by side."""
-    columns = [Column(table.row_heading, align="left")]
+    columns, titles = [Column(table.row_heading, align="left")], _titles(experiment, table)
     for row in table.rows:
-        columns += [Column(title, cells.label_cell(experiment, row).text) for title in (*table.columns.values(), "n")]
+        columns += [Column(title, cells.label_cell(experiment, row).text) for title in (*titles.values(), "n")]
     lines = []
     for dataset in table.datasets:
-        scores = [_metric_cells(experiment, table, dataset, metric) for metric in table.columns]
+        scores = [_metric_cells(experiment, table, dataset, metric) for metric in titles]
         seeds = [cells.seeds_cell(experiment.runs(row.model, dataset)) for row in table.rows]
         blocks = zip(*scores, seeds, strict=True)
         lines.append((Cell(experiment.dataset_label(dataset)), *(cell for block in blocks for cell in block)))
@@ -172,15 +172,15 @@ def _heading_notes(experiment: Experiment, table: Table) -> list[str]:
     return [note if label.text in note else f"{label.text}: {note}" for label in labels for note in label.footnotes]
 
 
-def _metric_cells(experiment: Experiment, table: Table, dataset: str, metric: Metric) -> list[Cell]:
-    if metric in COST_METRICS:
+def _metric_cells(experiment: Experiment, table: Table, dataset: str, metric: str) -> list[Cell]:
+    if metric in COST_COLUMNS:
         runs = [experiment.runs(row.model, dataset) for row in table.rows]
-        return cost_column(runs, metric, usual_setup(experiment.row_runs(table)))
+        return cost_column(runs, metric)
     return _accuracy_cells(experiment, table.rows, dataset, metric)
 
 
 def _accuracy_cells(
-    experiment: Experiment, rows: Sequence[Row], dataset: str, metric: Metric, class_name: str | None = None
+    experiment: Experiment, rows: Sequence[Row], dataset: str, metric: str, class_name: str | None = None
 ) -> list[Cell]:
     means = [mean_std(experiment.scores(row.model, dataset, metric, class_name=class_name).values()) for row in rows]
     # The mean of an unstable row is that of its luckier seeds, so it is never the best.
@@ -188,7 +188,13 @@ def _accuracy_cells(
         round(100 * each.mean, 1) if each and not experiment.runs(row.model, dataset).seeds("diverged") else None
         for row, each in zip(rows, means, strict=True)
     ]
-    return cells.with_best([cells.mean_cell(each, decimals=1) for each in means], ranked)
+    column = [
+        cells.mean_cell(each, decimals=1)
+        if each or class_name
+        else cells.why_no_score(experiment, row.model, dataset, metric)
+        for row, each in zip(rows, means, strict=True)
+    ]
+    return cells.with_best(column, ranked)
 
 
 def _transferred_cell(runs: RowRuns) -> Cell:
@@ -196,58 +202,15 @@ def _transferred_cell(runs: RowRuns) -> Cell:
     return Cell(f"{100 * shares[0]:.1f}") if shares else cells.EMPTY
 
 
-def _missing_notes(experiment: Experiment, table: Table) -> list[str]:
-    notes = []
-    if absent := _absent_datasets(experiment, table):
-        notes.append(f"The rows for {listed(map(experiment.dataset_label, absent))} are missing.")
-    if _has_gaps(experiment, table) and (obstacle := _obstacle(experiment, table)):
-        notes.append(f"What is missing can no longer be filled, since {obstacle}.")
-    return notes
-
-
-def _fill_commands(experiment: Experiment, table: Table) -> list[str]:
-    """Return the commands that would fill the gaps in a table."""
-    if not _has_gaps(experiment, table) or _obstacle(experiment, table):
-        return []
-    unsplit = [dataset for dataset in table.datasets if dataset not in experiment.splits]
-    source = _source_table(experiment.study, table)
-    command = ["ablate"] if source is None or table.kind == "ablation" else ["reproduce", "--table", source.number]
-    models = [] if source else [row.model for row in table.rows]
-    return [
-        *(shlex.join(["rsrepro", "split", dataset]) for dataset in unsplit),
-        training_command(experiment, command, table.datasets, models),
-    ]
-
-
-def _source_table(study: Study, table: Table) -> Table | None:
-    """Find the study's table that this one is, or that it copies to another dataset."""
-    rows = [row.model for row in table.rows]
-    alike = [own for own in study.tables if own.kind == table.kind and [row.model for row in own.rows] == rows]
-    return table if table in alike else next(iter(alike), None)
-
-
-def _absent_datasets(experiment: Experiment, table: Table) -> list[str]:
-    shown = experiment.datasets(table)
-    return [dataset for dataset in table.datasets if dataset not in shown]
-
-
 def _has_gaps(experiment: Experiment, table: Table) -> bool:
+    titles = _titles(experiment, table)
+
     def is_incomplete(row: RowRuns) -> bool:
-        lacks_cost = len(row.costs) < len(row.done) and not table.columns.keys().isdisjoint(COST_METRICS)
+        lacks_cost = len(row.costs) < len(row.done) and not titles.keys().isdisjoint(COST_COLUMNS)
+        lacks_cost |= "size_mb" in titles and any(cost.size_mb is None for cost in row.costs)
         return not row.runs or lacks_cost or any(run.state not in FINAL_STATES for run in row.runs)
 
-    return bool(_absent_datasets(experiment, table)) or any(map(is_incomplete, experiment.row_runs(table)))
-
-
-def _obstacle(experiment: Experiment, table: Table) -> str:
-    """Say why the same command would now train runs that belong elsewhere."""
-    if experiment.version != TRAINING_VERSION:
-        return "training has changed in meaning"
-    if experiment.is_outdated:
-        return "the study has changed"
-    names = [split.name for dataset, split in experiment.splits.items() if dataset in table.datasets]
-    replaced = [name for name in names if name in experiment.replaced_splits]
-    return f"the name {replaced[0]} now belongs to another split" if replaced else ""
+    return len(experiment.datasets(table)) < len(table.datasets) or any(map(is_incomplete, experiment.row_runs(table)))
 
 
 _LAYOUTS: dict[str, Callable[[Experiment, Table], _Content]] = {

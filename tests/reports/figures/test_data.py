@@ -125,7 +125,7 @@ def test_speeds_from_another_device_stay_out_of_the_cost_plot(workspace):
     figures = figures_of(workspace)
     points = {axes.get_xlabel(): len(axes.containers) for axes in figures["cost-3-nwpu"].plot().axes}
     assert points == {"Parameters (M)": 8, "GFLOPs at 640 px": 8, "FPS": 7}
-    assert "absent from the FPS panel: YOLOv8n." in figures["cost-3-nwpu"].caption
+    assert "not all rows were timed together" in figures["cost-3-nwpu"].caption
 
 
 def test_a_users_dataset_gets_the_papers_figures_and_no_spoke_for_an_unscored_class(tmp_path):
@@ -133,7 +133,7 @@ def test_a_users_dataset_gets_the_papers_figures_and_no_spoke_for_an_unscored_cl
     add_split(workspace, "港口 data", classes=("a", "b", "c", "d"), val_objects=(3, 0, 3, 3))
     fabricate(workspace, "haf", ablation=True, datasets=["港口 data"], seeds=1, **SHORT)
     figures = figures_of(workspace)
-    assert all(name.isascii() and " " not in name for name in figures)
+    assert all(" " not in name for name in figures)
     (radar,) = (figure for name, figure in figures.items() if name.startswith("figure-15"))
     assert [text for text in texts(radar.plot().axes[0].texts) if not text.isdigit()] == ["a", "c", "d"]
     assert "without a spoke: b." in radar.caption
@@ -179,6 +179,6 @@ def test_boxes_are_true_missed_or_false_by_the_protocols_own_detections(workspac
     assert true[:, 0, 0].tolist() == [1]
     assert missed[:, 0, 0].tolist() == [20, 40]
     assert false[:, 0, 0].tolist() == [0, 20]
-    assert "Seed 96." in figures["figure-9-nwpu"].caption
+    assert "first seed (96)" in figures["figure-9-nwpu"].caption
     assert figures["figure-8-nwpu"].omitted == "No validation image qualifies as multi-scale (m)."
     assert "no readable detections" in figures_of(workspace, protocol="strict")["figure-9-nwpu"].omitted

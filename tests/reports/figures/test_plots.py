@@ -49,7 +49,7 @@ PLOTS = {
     ),
     "errors": lambda: errors_plot(PAIR, {kind: [Gain(-1, (-2, 0)), Gain(None, None)] for kind in "abcdef"}),
     "precision": lambda: precision_recall_plot(PAIR, {name: [np.ones(101)] * 2 for name in CLASSES[:7]}),
-    "cost": lambda: cost_plot(MANY, MEANS, {"size": MEANS, "FPS": [None, *MEANS[:1] * 9]}),
+    "cost": lambda: cost_plot(MANY, MEANS, {"size": [each.mean for each in MEANS], "FPS": [None, *[1] * 9]}),
     "detections": lambda: detections_plot(IMAGES, PAIR, [[OUTCOMES] * 2] * 3),
     "many detections": lambda: detections_plot(IMAGES[1:2], MANY, [[OUTCOMES] * 10]),
     "heat maps": lambda: heatmaps_plot(IMAGES, PAIR, [[np.zeros((4, 4), np.float16)] * 2] * 3),

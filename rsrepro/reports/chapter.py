@@ -1,0 +1,153 @@
+"""Build all that the report says of one experiment, but for its figures."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import count
+from string import ascii_lowercase
+
+from rsrepro.errors import unknown
+from rsrepro.reports import commands, formatting, methods, passages, summary
+from rsrepro.reports.comparisons import headline_gains
+from rsrepro.reports.experiment import Experiment, file_stem
+from rsrepro.reports.render.table import Chapter, PrintedTable
+from rsrepro.reports.tables import analyses, costs, published, setup
+from rsrepro.reports.tables.results import results_table
+from rsrepro.studies.study import Table
+from rsrepro.utils import OnProgress, counted, listed
+
+
+def short_chapter(experiment: Experiment) -> Chapter:
+    """Give an experiment's title and findings, which are all that the index shows."""
+    gains = headline_gains(experiment)
+    return Chapter(
+        study=experiment.study.name,
+        folder=experiment.folder,
+        title=_title(experiment),
+        is_numbered=experiment.study.is_numbered,
+        headlines=tuple(summary.headlines(experiment, gains)),
+        summary=tuple(summary.findings(experiment, gains)),
+        progress=_progress(experiment),
+    )
+
+
+def full_chapter(experiment: Experiment, everything: Sequence[Experiment], on_progress: OnProgress) -> Chapter:
+    """Build an experiment's tables and text. `everything` holds all experiments, with the earlier versions."""
+    experiment.load_analyses(on_progress)
+    study, findings = experiment.study, published.audit_findings(experiment)
+    footnotes = published.footnotes_by_cell(findings)
+    gains = headline_gains(experiment)
+    shown = [table for table in experiment.tables if experiment.datasets(table)]
+
+    def captioned(tables: Iterable[PrintedTable]) -> tuple[PrintedTable, ...]:
+        suffix = formatting.title_suffix(experiment)
+        titles = ((table, study.captions.get(table.name, table.title)) for table in tables)
+        return tuple(
+            replace(table, title=title.removesuffix(".") + suffix if suffix else title) for table, title in titles
+        )
+
+    # A table that the study file does not number gets the next free number.
+    free = map(str, count(1 + sum(table.number.isdigit() for table in study.tables)))
+    numbers = [table.number if study.is_numbered or table.number.isdigit() else next(free) for table in shown]
+    results = [_with_subtables(experiment, *each, footnotes) for each in zip(shown, numbers, strict=True)]
+    supplementary = (f"S{number}" for number in count(1))
+    has_intervals = any(each.instability or (each.gain and each.gain.seeds > 1) for each in gains)
+    verdicts = [published.verdicts_table(experiment, gains, next(supplementary))] if has_intervals else []
+    architectures = []
+    for dataset in experiment.splits:
+        lead = summary.lead_gain(experiment, gains, dataset)
+        if table := costs.architecture_table(experiment, lead.model if lead else study.baseline, dataset, ""):
+            architectures.append(replace(table, number=next(supplementary)))
+    chapter = replace(
+        short_chapter(experiment),
+        citation=study.citation,
+        limits=(*summary.limits(experiment, gains), *_earlier_versions(experiment, everything)),
+        overview=summary.overview(experiment, gains),
+        verdicts=next(iter(captioned(verdicts)), None),
+        results=tuple(map(captioned, results)),
+        passages=passages.passages(experiment, findings),
+        setup=captioned([*architectures, *setup.setup_tables(experiment, supplementary)]),
+        methods=methods.methods_paragraph(experiment) if experiment.has_results else "",
+        not_run=commands.tables_not_run(experiment, shown),
+    )
+    return replace(chapter, warnings=() if experiment.earlier else tuple(_warnings(experiment, chapter)))
+
+
+def _with_subtables(
+    experiment: Experiment, table: Table, number: str, footnotes: published.Footnotes
+) -> tuple[PrintedTable, ...]:
+    """Return one of the study's tables, followed by its lettered subtables."""
+    subtables = (each for each in _subtables(experiment, table, footnotes) if each and each.rows)
+    stem = number if number[-1].isdigit() else f"{number}-"
+    lettered = (replace(each, number=stem + letter) for each, letter in zip(subtables, ascii_lowercase, strict=False))
+    return replace(results_table(experiment, table), number=number), *lettered
+
+
+def _subtables(experiment: Experiment, table: Table, footnotes: published.Footnotes) -> Iterator[PrintedTable | None]:
+    """Yield a table's subtables in the order of their letters. One that does not apply is None or has no rows."""
+    if not any(row.done for row in experiment.row_runs(table)):
+        return
+    yield published.gains_subtable(experiment, table, footnotes)
+    if table.kind == "per_class":
+        return
+    if any(len(row.finished_seeds) > 1 for row in experiment.row_runs(table)):
+        yield analyses.effects_subtable(experiment, table)
+        yield analyses.seeds_subtable(experiment, table)
+    yield analyses.subsets_subtable(experiment, table)
+    if table.supplementary and table.name:
+        return
+    # These two take a column for each class or kind, so of a paper's tables only a dataset's first has them.
+    dataset, *others = experiment.datasets(table)
+    first = next(each for each in experiment.tables if dataset in experiment.datasets(each))
+    if table.name or (not others and table is first):
+        yield analyses.classes_subtable(experiment, table, dataset)
+        yield analyses.errors_subtable(experiment, table, dataset)
+    yield analyses.protocols_subtable(experiment, table)
+    yield analyses.object_sizes_subtable(experiment, table)
+    yield published.cost_subtable(experiment, table, footnotes)
+
+
+def _title(experiment: Experiment) -> str:
+    """Name the study, its data, and whatever sets this experiment apart from the study's others."""
+    data = []
+    for dataset, split in experiment.splits.items():
+        remarks = {
+            "synthetic": split.synthetic,
+            "partial": split.partial,
+            "oriented boxes": split.oriented,
+            "an earlier split": split.name in experiment.replaced_splits and not experiment.earlier,
+        }
+        holding = ", ".join(remark for remark, holds in remarks.items() if holds)
+        data.append(experiment.dataset_label(dataset) + (f" ({holding})" if holding else ""))
+    return f"{experiment.study.title}{f' on {listed(data)}' if data else ''}{formatting.title_suffix(experiment)}"
+
+
+def _progress(experiment: Experiment) -> str:
+    """Count the runs by state, unless all are done: that would read as if the whole study had been tested."""
+    runs = experiment.all_runs
+    states = Counter(run.state for run in runs)
+    if states["done"] == len(runs):
+        return ""
+    others = [f"{states[state]:,} {state}" for state in ("diverged", "failed", "damaged") if states[state]]
+    return "; ".join([f"{states['done']:,} of {counted(len(runs), 'run')} done", *others]) + "."
+
+
+def _earlier_versions(experiment: Experiment, everything: Sequence[Experiment]) -> list[str]:
+    versions = sum(each.source is experiment.source and each.earlier > 0 for each in everything)
+    if experiment.earlier or not versions:
+        return []
+    return [f"The study has {counted(versions, 'earlier version')} with other runs, which `report --history` shows."]
+
+
+def _warnings(experiment: Experiment, chapter: Chapter) -> Iterator[str]:
+    """Say where the study's file could not be followed."""
+    study = experiment.study
+    if problem := experiment.source.problem:
+        yield f"{study.name} is shown as it was last trained, because its file cannot be used. {problem}"
+    planned = (f"{table.name}-{table.datasets[0]}" if table.name else f"table-{table.number}" for table in study.tables)
+    stems = tuple(map(file_stem, planned))
+    names = [table.name for table in chapter.tables]
+    if not experiment.variation and experiment.has_results:
+        for name in study.captions:
+            if name not in names and name not in stems:
+                yield f"A caption of {study.name} is not used. {unknown('table', name, names)}"

@@ -1,0 +1,93 @@
+"""Write the commands that would fill what an experiment lacks. They work in the folder where `report` was run."""
+
+import os
+import shlex
+from collections.abc import Iterable, Sequence
+
+from rsrepro.reports import formatting
+from rsrepro.reports.experiment import Experiment
+from rsrepro.studies.plan import FIRST_SEED
+from rsrepro.studies.request import TRAINING_VERSION
+from rsrepro.studies.study import Study, Table
+from rsrepro.utils import listed
+from rsrepro.workspace import default_workspace
+
+
+def command(experiment: Experiment, *words: str) -> str:
+    """Write a command, with the workspace if that is not the usual one."""
+    root = experiment.workspace.root
+    elsewhere = [] if root == default_workspace().expanduser().resolve() else ["--workspace", os.path.relpath(root)]
+    return shlex.join(["rsrepro", *words, *elsewhere])
+
+
+def training_command(
+    experiment: Experiment, words: Sequence[str], datasets: Iterable[str] = (), models: Iterable[str] = ()
+) -> str:
+    """Write the command that adds runs to this experiment. `words` are its name, then any options of its own."""
+    study = ["--study" if experiment.source.file else "--paper", experiment.source.argument]
+    options = [("--model", model) for model in models]
+    options += [("--dataset", experiment.splits[name].name if name in experiment.splits else name) for name in datasets]
+    seeds = experiment.seeds
+    is_usual = seeds == tuple(range(FIRST_SEED, FIRST_SEED + len(seeds)))
+    options += [("--seeds", str(len(seeds)))] if is_usual else [("--seed", str(seed)) for seed in seeds]
+    options += [("--set", assignment) for assignment in formatting.assignments(experiment.overrides)]
+    if experiment.is_in_full_precision:
+        options.append(("--set", "amp=false"))
+    return command(experiment, words[0], *study, *words[1:], *(word for option in options for word in option))
+
+
+def fill_commands(experiment: Experiment, table: Table) -> list[str]:
+    """Return the commands that would fill the gaps in a table. There are none where `obstacle` names one."""
+    if obstacle(experiment, table.datasets):
+        return []
+    source = _source_table(experiment.study, table)
+    words = ["ablate"]
+    if source and source.number not in experiment.study.ablations and experiment.study.is_numbered:
+        words = ["reproduce", "--table", source.number]
+    models = [] if source else [row.model for row in table.rows]
+    return [*_split_commands(experiment, table), training_command(experiment, words, table.datasets, models)]
+
+
+def tables_not_run(experiment: Experiment, shown: Sequence[Table]) -> str:
+    """Return one sentence for all the study's tables that have no runs, in place of empty ones."""
+    study = experiment.study
+    missing = [table for table in study.tables if table.kind != "setup" and table not in shown]
+    if not study.is_numbered:
+        trained = {name for key, split in experiment.splits.items() for name in (key, split.dataset)}
+        missing = [table for table in missing if table.datasets[0] not in trained]
+    if not missing or obstacle(experiment, ()):
+        return ""
+    if study.is_numbered:
+        what = f"the study's Table{'s' if len(missing) > 1 else ''} {listed(table.number for table in missing)}"
+        words = ["reproduce", "--table", missing[0].number]
+    else:
+        what = f"the tables on {listed(dict.fromkeys(experiment.dataset_label(each.datasets[0]) for each in missing))}"
+        words = ["ablate"]
+    return f"Missing: {what}. Once its datasets are split, a table is filled by a command such as: " + training_command(
+        experiment, words
+    )
+
+
+def obstacle(experiment: Experiment, datasets: Iterable[str]) -> str:
+    """Say, as a clause, why no command can add runs on these datasets to this experiment. It is empty if one can."""
+    if experiment.version != TRAINING_VERSION:
+        return "training has changed in meaning"
+    if experiment.earlier:
+        return "the study has changed"
+    if not experiment.source.argument:
+        return "the study's file is gone or cannot be read"
+    names = [experiment.splits[dataset].name for dataset in datasets if dataset in experiment.splits]
+    replaced = [name for name in names if name in experiment.replaced_splits]
+    return f"the name {replaced[0]} now belongs to another split" if replaced else ""
+
+
+def _split_commands(experiment: Experiment, table: Table) -> list[str]:
+    lacking = (name for name in table.datasets if name not in experiment.splits)
+    return [command(experiment, "split", name) for name in lacking if not (experiment.workspace.splits / name).exists()]
+
+
+def _source_table(study: Study, table: Table) -> Table | None:
+    """Find the study's table that this one is, or that it copies to another dataset."""
+    rows = [row.model for row in table.rows]
+    alike = [own for own in study.tables if own.kind == table.kind and [row.model for row in own.rows] == rows]
+    return table if table in alike else next(iter(alike), None)

@@ -1,0 +1,94 @@
+"""Find each study that a workspace was asked for, and read it as its file is now. No code of the user's is run."""
+
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rsrepro.errors import UserError
+from rsrepro.runs.requests import SavedRequest
+from rsrepro.studies.load import PAPERS, load_study, study_name
+from rsrepro.studies.request import Request
+from rsrepro.studies.study import Study
+from rsrepro.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class StudySource:
+    """A study, with the requests for all its versions."""
+
+    study: Study  # As its file is now, or else as it was last stored.
+    requests: tuple[Request, ...]  # Oldest first.
+    file: Path | None = None  # None for a built-in paper, and where the file is gone.
+    problem: str = ""  # Why the file could not be read.
+
+    @property
+    def argument(self) -> str:
+        """Return what to give `--study` in the current folder. It is empty where nothing would work."""
+        if self.file and not self.problem:
+            return os.path.relpath(self.file)
+        return self.study.name if self.study.name in PAPERS else ""
+
+    def is_called(self, text: str) -> bool:
+        """Say whether the value of `--study` means this study, by its file or by its name."""
+        path = Path(text).expanduser()
+        if path.is_file() and text.lower() not in PAPERS:
+            return self.file == path.resolve()
+        return text.lower() == self.study.name.lower() or (self.file is None and study_name(path) == self.study.name)
+
+
+def list_studies(workspace: Workspace, saved: Sequence[SavedRequest], named: str | None = None) -> list[StudySource]:
+    """Group requests by their study, and read each study's file.
+
+    Args:
+        workspace: Holds the requests.
+        saved: The requests, oldest first.
+        named: The value of `--study`. A file that it names stands in for one of the same name that has moved.
+    """
+    by_name: dict[str, list[tuple[SavedRequest, Path | None]]] = defaultdict(list)
+    for each in saved:
+        by_name[each.request.study.name].append((each, _file_of(workspace, each.request)))
+    given = Path(named or "").expanduser()
+    sources = []
+    for name, found in by_name.items():
+        by_age = sorted(found, key=lambda pair: pair[0].first_asked_at or pair[0].asked_at)
+        files: list[Path | None] = list(dict.fromkeys(file for _, file in by_age if file))
+        first, *later = files or [None]
+        if first is None and given.is_file() and study_name(given) == name:
+            first = given.resolve()
+        # Of several files with one name, the first keeps it, so that its paths never show another's tables.
+        names = {first: name} | {file: _name_with_folders(file, [first, *later]) for file in later}
+        for file, own_name in names.items():
+            requests = tuple(each.request for each, its_file in found if (its_file or first) == file)
+            sources.append(_read(workspace, requests, file, own_name))
+    return sources
+
+
+def _file_of(workspace: Workspace, request: Request) -> Path | None:
+    """Find a request's study file. A results-only workspace is a record, and follows no file."""
+    if request.study.name in PAPERS or workspace.is_results_only:
+        return None
+    typed = Path(request.paper).expanduser()
+    if request.study_file:
+        places = [workspace.root / request.study_file, *([typed] if typed.is_absolute() else [])]
+    else:  # An older request has only the path as it was typed, most likely beside the workspace.
+        places = [workspace.root.parent / typed, typed]
+    return next((place.resolve() for place in places if os.access(place, os.F_OK) and place.is_file()), None)
+
+
+def _name_with_folders(file: Path | None, files: Sequence[Path | None]) -> str:
+    """Tell a study file from others of its name."""
+    assert file
+    top = Path(os.path.commonpath([each for each in files if each]))
+    return study_name(Path("-".join(file.relative_to(top if file.parent != top else top.parent).parts)))
+
+
+def _read(workspace: Workspace, requests: tuple[Request, ...], file: Path | None, name: str) -> StudySource:
+    study, problem = requests[-1].study, ""
+    if file or name in PAPERS:
+        try:
+            study = load_study(str(file or name), workspace)
+        except UserError as error:
+            problem = str(error).replace(str(file), os.path.relpath(file)) if file else str(error)
+    return StudySource(study.model_copy(update={"name": name}), requests, file, problem)

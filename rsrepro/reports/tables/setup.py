@@ -1,0 +1,153 @@
+"""Tabulate what was really run: the recipe, the splits and the machines."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from rsrepro.datasets.known import KNOWN
+from rsrepro.reports import comparisons, formatting
+from rsrepro.reports.experiment import Experiment, file_stem
+from rsrepro.reports.render.table import Cell, Column, PrintedTable, Section
+from rsrepro.reports.tables import cells
+from rsrepro.runs.folder import Environment
+from rsrepro.studies.recipe import Recipe
+from rsrepro.studies.study import Table
+
+_FROM_ENVIRONMENT: dict[str, Callable[[Environment], str]] = {
+    "workers": lambda environment: str(environment.workers),
+    "cpu": lambda environment: environment.cpu,
+    "device": lambda environment: environment.device if "cuda" in environment.versions else "none",
+    "system": lambda environment: environment.system,
+    "python": lambda environment: f"Python {environment.versions['python']}",
+    "torch": lambda environment: f"PyTorch {environment.versions['torch']}",
+    "cuda": lambda environment: f"CUDA {environment.versions['cuda']}" if "cuda" in environment.versions else "none",
+}
+
+
+def setup_tables(experiment: Experiment, numbers: Iterator[str]) -> Iterator[PrintedTable]:
+    """Yield the tables of the set-up. Those that a paper does not number take the next of `numbers`."""
+    if experiment.has_results:
+        yield from (_papers_table(experiment, table) for table in experiment.tables if table.kind == "setup")
+    yield _recipe_table(experiment, next(numbers))
+    for dataset in experiment.splits:
+        yield _split_table(experiment, dataset, next(numbers))
+    if experiment.has_results:
+        yield _environment_table(experiment, next(numbers))
+
+
+def _papers_table(experiment: Experiment, table: Table) -> PrintedTable:
+    """Fill one of the paper's set-up tables with what we used, beside what was published."""
+    lines = [(Cell(each.label), _used(experiment, each.key), Cell(each.published)) for each in table.settings]
+    return PrintedTable(
+        name=experiment.table_name(table),
+        number=table.number,
+        title=table.title,
+        caveats=" ".join(formatting.recipe_changes(experiment)),
+        columns=tuple(Column(title, align="left") for title in ("Setting", "Used", "Published")),
+        sections=(Section(tuple(lines)),),
+    )
+
+
+def _recipe_table(experiment: Experiment, number: str) -> PrintedTable:
+    """Tabulate each of the recipe's values, with where it comes from."""
+    study = experiment.study
+    # A study may leave the cap on detections to each split, so the values come from the baseline's runs.
+    used = [run.spec.recipe for name in experiment.splits for run in experiment.runs(study.baseline, name).runs]
+    lines = []
+    for key, value in experiment.recipe:
+        if key == "train_fraction" and not value:  # It then only follows `fraction`.
+            continue
+        provenance = study.provenance_of(key)
+        note = provenance.reason
+        if provenance.alternatives:
+            note = f"{note} Alternatives that get verdicts: {', '.join(provenance.alternatives)}.".strip()
+        origin = Cell(provenance.origin, footnotes=(note,) if note else ())
+        planned = getattr(study.recipe, key)
+        values = list(dict.fromkeys(getattr(recipe, key) for recipe in used)) or [value]
+        if values != [planned]:
+            change = "set by the device" if key == "amp" else "set by the split"
+            if key in experiment.overrides:
+                change = "an alternative" if comparisons.is_alternative(experiment, key) else "overridden"
+            origin = Cell(f"{change} ({provenance.origin}: {formatting.setting(planned)})", tone="fair")
+        lines.append((Cell(key), Cell(", ".join(map(formatting.setting, values))), origin))
+    meaning = "A value is stated by the study, inherited from the defaults of its software, or assumed."
+    return PrintedTable(
+        name="recipe",
+        number=number,
+        title="The recipe",
+        caveats=" ".join([*formatting.recipe_changes(experiment), *study.notes]),
+        columns=(Column("Key", align="left"), Column("Value"), Column("Origin", align="left")),
+        sections=(Section(tuple(lines)),),
+        notes=(meaning,),
+    )
+
+
+def _split_table(experiment: Experiment, dataset: str, number: str) -> PrintedTable:
+    """Count the images and the objects of each class in each subset."""
+    split = experiment.splits[dataset]
+    subsets = {
+        "Training": (split.train_images, split.train_objects),
+        "Validation": (split.val_images, split.val_objects),
+    }
+    if split.test_images:
+        subsets["Test"] = split.test_images, split.test_objects
+    images, objects = zip(*subsets.values(), strict=True)
+
+    def line(label: str, *counts: int) -> tuple[Cell, ...]:
+        share = Cell(f"{100 * counts[0] / sum(counts):.1f}") if sum(counts) else cells.EMPTY
+        return Cell(label), *map(cells.count_cell, counts), share
+
+    totals = line("Tiles" if split.tiling else "Images", *images), line("Objects", *map(sum, objects))
+    notes = [
+        f"Split {split.name}: {formatting.split_rule(split)}.",
+        *["The counts are of one fold."] * bool(split.folds),
+    ]
+    if split.dataset in KNOWN and not split.synthetic:
+        notes.append(f"The dataset is by {KNOWN[split.dataset].credit}.")
+    return PrintedTable(
+        name=file_stem(f"split-{split.name}"),
+        number=number,
+        title=f"The split of {experiment.dataset_label(dataset)}",
+        caveats=" ".join([*formatting.split_caveats(split), *formatting.fraction_used(experiment)]),
+        columns=(Column("", align="left"), *map(Column, subsets), Column("Training (%)")),
+        sections=(Section(totals), Section(tuple(map(line, split.classes, *objects)), "Objects by class")),
+        notes=tuple(notes),
+    )
+
+
+def _environment_table(experiment: Experiment, number: str) -> PrintedTable:
+    """Count the runs by machine and by library version."""
+    counts: dict[str, Counter[str]] = {}
+    for environment in experiment.environments:
+        for item, value in (environment.model_dump(exclude={"versions"}) | environment.versions).items():
+            counts.setdefault(item, Counter())[str(value)] += 1
+    lines = [
+        (Cell("" if index else item), Cell(value), Cell(str(runs)))
+        for item, values in counts.items()
+        for index, (value, runs) in enumerate(sorted(values.items()))
+    ]
+    return PrintedTable(
+        name="environment",
+        number=number,
+        title="Where the runs were trained",
+        caveats="",
+        columns=(Column("Item", align="left"), Column("Value", align="left"), Column("Runs")),
+        sections=(Section(tuple(lines)),),
+    )
+
+
+def _used(experiment: Experiment, key: str) -> Cell:
+    """Show what the runs used for one line of a paper's set-up table."""
+    if key == "imgsz":
+        return Cell(f"{experiment.recipe.imgsz} × {experiment.recipe.imgsz}")
+    if key in Recipe.model_fields:
+        return Cell(formatting.setting(getattr(experiment.recipe, key)))
+    if key == "seeds":
+        return Cell(formatting.seed_numbers(cells.finished_seeds(experiment.rows.values())))
+    if key == "box_loss":
+        baseline = experiment.study.baseline
+        oriented = any(split.oriented for split in experiment.splits.values())
+        loss = "ProbIoU" if oriented else experiment.models[baseline].box_loss or "its own"
+        return Cell(loss, footnotes=(f"Of {experiment.name(baseline)}. Other detectors keep their own loss.",))
+    if key in _FROM_ENVIRONMENT:
+        return Cell("; ".join(sorted(set(map(_FROM_ENVIRONMENT[key], experiment.environments)))))
+    return Cell("not recorded", tone="muted")
