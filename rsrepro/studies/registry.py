@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rsrepro.catalog.built_in import BASELINE, BUILT_IN, END_OF_BACKBONE, LOSS_SLOTS, Entry, find_entries
+from rsrepro.catalog.fork import fork_package
 from rsrepro.catalog.names import combine, resolve_model
 from rsrepro.catalog.spec import Control, Custom, ModelSpec, RecipeChange, UserBlock, Variant, Weights
 from rsrepro.catalog.user_code import find_class, read_code
@@ -41,6 +42,8 @@ class ModelRegistry:
         self._given: dict[str, GivenModule] = {}
         with within("code"):
             self._code = [path for name in file.code for path in _python_files(self._path(name))]
+        with within("fork"):
+            self._fork = fork_package(self._path(file.fork)) if file.fork else None
         with within("weights"):
             self._weights = _read_weights(self._path(file.weights), file.weights, workspace) if file.weights else None
         self.baseline = resolve_model(BASELINE.name)  # Until the study's own is read, which may hold its modules.
@@ -48,14 +51,16 @@ class ModelRegistry:
             with within(f"modules.{name}"):
                 self._add_module(name, given)
         with within("baseline"):
-            self.baseline = self.resolve(file.baseline or (file.rows[0].model if file.rows else BASELINE.name))
+            first = next(((row.model, row.fork) for row in file.rows if file.baseline in ("", row.model)), None)
+            self.baseline = self.resolve(*first or [file.baseline or BASELINE.name])
         with within("baseline_label"):
             label = _baseline_label(file.baseline_label, self.baseline)
         self.baseline_row = self.row(self.baseline).model_copy(update={"label": label})
 
-    def resolve(self, name: str) -> ModelSpec:
+    def resolve(self, name: str, fork: str = "") -> ModelSpec:
         """Find the model that a name means. A name that has only modules adds them to the study's baseline."""
-        model = resolve_model(name, self.custom.values(), self.baseline, self._folder, self._code)
+        package = self._path(fork) if fork else self._fork
+        model = resolve_model(name, self.custom.values(), self.baseline, self._folder, self._code, package)
         self.custom |= {part.name: part for part in model.custom}
         return model
 

@@ -150,6 +150,7 @@ class GivenRow(FileRecord):
 
     model: str
     label: str = ""
+    fork: str = ""  # In place of the study's.
     has: Texts = ()  # The columns that it has a check mark in.
 
 
@@ -218,6 +219,7 @@ class StudyFile(FileRecord):
     baseline_label: str = ""
     weights: str = ""
     code: Texts = ()
+    fork: str = ""
     modules: dict[str, Annotated[GivenModule, _or_bare("label")]] = Field(default_factory=dict)
     design: Design = "factorial"
     rows: tuple[Annotated[GivenRow, _or_bare("model")], ...] = ()

@@ -127,7 +127,7 @@ def _given_rows(file: StudyFile, registry: ModelRegistry) -> list[Row]:
     rows: dict[str, Row] = {}
     for given in file.rows:
         with within("rows"):
-            model = registry.resolve(given.model)
+            model = registry.resolve(given.model, given.fork)
             if model.name in rows:
                 raise UserError(f"An earlier row has the same model as {given.model}.")
             has = given.has or registry.added_modules(model) or ()

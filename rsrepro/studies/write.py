@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from rsrepro.catalog.fork import scaled_file
 from rsrepro.catalog.names import split_name
-from rsrepro.catalog.yaml_config import local_file
 from rsrepro.errors import UserError
 from rsrepro.files import write_atomically
 from rsrepro.records import digest
@@ -56,6 +56,7 @@ def write_comparison(
     weights: Path | str | None = None,
     *,
     name: str | None = None,
+    fork: Path | str | None = None,
 ) -> tuple[Study, Path]:
     """Make a study with a row for each model, of which the first is the baseline, and write it as a study file.
 
@@ -72,6 +73,7 @@ def write_comparison(
     content: dict[str, Any] = {
         "datasets": [find_split(workspace, split).dataset for split in datasets],
         "code": [str(path.expanduser().absolute()) for path in code],
+        "fork": str(Path(fork).expanduser().absolute()) if fork else "",
         "weights": _absolute_if_exists(str(weights or "")),
         "design": "comparison",
         "rows": [{"model": model} for model in names],
@@ -85,7 +87,8 @@ def write_comparison(
         words = "-vs-".join(row.model for row in (baseline, *others)) + (f"-from-{start.file_name}" if start else "")
         name = re.sub(r"\W+", "-", words)[:60].strip("-")
         # The words do not say which files are meant. Relative paths keep the name when a project is moved.
-        files = [word for word in (*names, *content["code"], content["weights"]) if Path(word).is_absolute()]
+        given = (*names, *content["code"], content["fork"], content["weights"])
+        files = [word for word in given if Path(word).is_absolute()]
         if files or start or len(words) > 60:
             name += "-" + digest([words, *(os.path.relpath(file, workspace.root) for file in files)])[:6]
     path = workspace.studies / f"{name}.yaml"
@@ -104,5 +107,7 @@ def _absolute_if_exists(text: str) -> str:
 
 def _absolute_model(words: Sequence[str]) -> str:
     """Join a model's name, with its file by its full path. yolo11s-mine.yaml may stand for yolo11-mine.yaml."""
-    files = [word for word in words if word.lower().endswith((".yaml", ".yml")) and local_file(word, Path())]
+    files = [
+        word for word in words if word.lower().endswith((".yaml", ".yml")) and scaled_file(Path(word).expanduser())
+    ]
     return "+".join(str(Path(word).expanduser().absolute()) if word in files else word for word in words)
