@@ -72,11 +72,11 @@ def evaluate(
     workspace: AnyPath | None = None,
     on_progress: OnProgress = silent,
 ) -> Evaluation:
-    """Score a finished run, or a file of detections, on a split. Nothing is written.
+    """Score a finished run, a checkpoint of Ultralytics' or a file of detections on a split. Nothing is written.
 
     Args:
-        target: A run, named as `predict` takes it, or the path of a file in COCO's results format.
-        dataset: The split to score on. It must have the run's classes, in any order.
+        target: A run, named as `predict` takes it, a .pt file, or a file in COCO's results format.
+        dataset: The split to score on. It must have the run's classes, in any order. A fold is NAME/fold-N.
         subset: val or test.
         protocol: strict takes COCO's AP and a run's last epoch. paper takes Ultralytics 8.2's AP and its best epoch.
         seed: The run's seed. The default is the lowest.
@@ -85,17 +85,23 @@ def evaluate(
     Returns:
         The scores, with notes on whatever makes them too high or too low.
     """
-    from rsrepro.evaluation.evaluate import evaluate_file, evaluate_run
+    from rsrepro.evaluation.evaluate import evaluate_checkpoint, evaluate_file, evaluate_run
     from rsrepro.runs.find import find_run
-    from rsrepro.splits.info import find_split
+    from rsrepro.splits.info import find_fold
 
     opened = open_workspace(workspace)
-    info = find_split(opened, dataset)
-    if isinstance(target, Path) or target.lower().endswith(".json"):
+    info = find_fold(opened, dataset)
+    if isinstance(target, Path) or target.lower().endswith((".json", ".pt")):
         if seed is not None:
-            raise UserError("--seed chooses a run, and does not apply to a file of detections.")
-        return evaluate_file(opened, Path(target).expanduser(), info, subset, protocol)
-    spec = find_run(opened, target, seed=seed, preferred_split_id=info.id)
+            raise UserError("--seed chooses a run, and does not apply to a file.")
+        if (path := Path(target).expanduser()).suffix.lower() == ".pt":
+            return evaluate_checkpoint(opened, path, info, subset, protocol, device, on_progress)
+        return evaluate_file(opened, path, info, subset, protocol)
+    if info.folds:  # A run of this split is scored on its own fold. Any other run needs to be told one.
+        spec = find_run(opened, target, dataset=dataset, seed=seed)
+        info = info.for_seed(spec.seed)
+    else:
+        spec = find_run(opened, target, seed=seed, preferred_split_id=info.id)
     return evaluate_run(opened, spec, info, subset, protocol, device, on_progress)
 
 

@@ -73,8 +73,8 @@ def evaluate(
     target: Annotated[
         str,
         typer.Argument(
-            metavar="RUN|DETECTIONS.json",
-            help="A finished run, by its model's name or its id, or a file in COCO's results format.",
+            metavar="RUN|WEIGHTS.pt|DETECTIONS.json",
+            help="A finished run, a checkpoint of Ultralytics', or a file in COCO's results format.",
         ),
     ],
     dataset: Annotated[str, typer.Option(metavar="SPLIT", help="The split to score on.")],
@@ -88,7 +88,7 @@ def evaluate(
     device: DeviceOption = None,
     workspace: WorkspaceOption = DEFAULT_WORKSPACE,
 ) -> None:
-    """Score a finished run on any split with the same classes, or score a file of detections."""
+    """Score a run or a .pt file on any split with the same classes, or score a file of detections."""
     with progress_bar() as on_progress:
         result = api.evaluate(
             target,

@@ -4,26 +4,32 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rsrepro.catalog.spec import Weights
 from rsrepro.errors import UserError
 from rsrepro.evaluation.results_file import read_coco_results
+from rsrepro.files import file_sha256
 from rsrepro.metrics.detections import Detections, Labels
 from rsrepro.metrics.scores import Accuracy, ScoredSubset, Scores, ScoringProtocol
 from rsrepro.metrics.scoring import score, score_whole_scenes
 from rsrepro.runs.analysis import stored_detections
 from rsrepro.runs.find import describe_run
 from rsrepro.runs.folder import RunFolder
+from rsrepro.runs.pretraining import seen_images
 from rsrepro.splits.info import SplitInfo, split_info
 from rsrepro.splits.overlap import shared_ground
 from rsrepro.splits.split import Split, take_fraction
 from rsrepro.splits.store import load_split, verify_content
-from rsrepro.studies.recipe import changed
+from rsrepro.studies.recipe import Recipe, changed
 from rsrepro.studies.request import RunSpec
 from rsrepro.utils import MAX_DETECTIONS, OnProgress, silent
 from rsrepro.workspace import Workspace
+
+if TYPE_CHECKING:
+    from rsrepro.models.detector import Detector
 
 
 @dataclass(frozen=True)
@@ -65,8 +71,38 @@ def evaluate_file(
             "A run here keeps only the `max_det` of its recipe."
         )
     if info.overlap and (shared := getattr(info.overlap, f"{subset}_images")):
-        notes.append(f"{shared:,} of these images show ground that another subset of the split also shows.")
+        notes.append(f"{shared:,} of these images overlap an image in another subset of the split.")
     return _evaluation(str(path), detections, split, subset, protocol, notes)
+
+
+def evaluate_checkpoint(
+    workspace: Workspace,
+    path: Path,
+    info: SplitInfo,
+    subset: ScoredSubset,
+    protocol: ScoringProtocol,
+    device: str | None = None,
+    on_progress: OnProgress = silent,
+) -> Evaluation:
+    """Score a .pt file of Ultralytics', at the image size that it was trained at. Nothing that it names is run."""
+    from rsrepro.evaluation.layout import is_end_to_end
+    from rsrepro.evaluation.stock_checkpoint import load_stock_checkpoint
+
+    split = _load(workspace, info, subset)
+    detector, classes, recipe = load_stock_checkpoint(path)
+    class_ids = _class_ids(classes, detector.oriented, info, "checkpoint")
+    verify_content(workspace, split, on_progress)
+    detections = _detect(detector, recipe, split, subset, device, on_progress)
+    notes = list(_crowding_notes(recipe, split, subset))
+    weights = Weights(sha256=file_sha256(path), file_name=path.name, path=path)
+    if (seen := seen_images(workspace, weights, split, subset, on_progress)) is None:
+        notes.append("Its training images were not found, so it is not known whether these were among them.")
+    elif seen:
+        notes.append(_leak_note(seen, len(split.subsets[subset])))
+    if is_end_to_end(detector):
+        notes.append("It is scored with its branch that needs no NMS, as Ultralytics does with nms=False.")
+    detections = replace(detections, class_ids=class_ids[detections.class_ids])
+    return _evaluation(f"{path}, at {recipe.imgsz} px", detections, split, subset, protocol, notes)
 
 
 def evaluate_run(
@@ -83,14 +119,16 @@ def evaluate_run(
     On its own split, a run's stored detections are scored. So it needs no weights there, and gets its stored scores.
     """
     trained_on = split_info(workspace, spec.split_id)
-    class_ids = _class_ids(trained_on, info)
+    class_ids = _class_ids(trained_on.classes, trained_on.oriented, info, "run")
     split = _load(workspace, info, subset)
     detections = None
     if info.id == spec.split_id and spec.recipe.fraction == 1:
         detections = stored_detections(RunFolder.of(workspace, spec.id), split, protocol, subset)
     if detections is None:
+        from rsrepro.evaluation.predict import load_run
+
         verify_content(workspace, split, on_progress)
-        detections = _detect(workspace, spec, split, subset, protocol, device, on_progress)
+        detections = _detect(load_run(workspace, spec, protocol), spec.recipe, split, subset, device, on_progress)
         detections = replace(detections, class_ids=class_ids[detections.class_ids])
     notes = [
         *_leak_notes(workspace, spec, split, subset, protocol, on_progress),
@@ -100,24 +138,22 @@ def evaluate_run(
 
 
 def _detect(
-    workspace: Workspace,
-    spec: RunSpec,
+    detector: "Detector",
+    recipe: Recipe,
     split: Split,
     subset: ScoredSubset,
-    protocol: ScoringProtocol,
     device_name: str | None,
     on_progress: OnProgress,
 ) -> Detections:
     """Detect as the run did in validation. Torch is imported here, since stored detections and files need none."""
     import torch
 
-    from rsrepro.evaluation.predict import load_run
     from rsrepro.launch.resources import working_gpu
     from rsrepro.training.validation import detect_samples
 
-    detector, gpu = load_run(workspace, spec, protocol), working_gpu(device_name)
+    gpu = working_gpu(device_name)
     device = torch.device(gpu.device if gpu else "cpu")
-    recipe = spec.recipe if gpu and gpu.has_half_precision else changed(spec.recipe, {"amp": False})
+    recipe = recipe if gpu and gpu.has_half_precision else changed(recipe, {"amp": False})
     return detect_samples(detector, split.root, split.subsets[subset], recipe, split.info.pixels, device, on_progress)
 
 
@@ -145,22 +181,29 @@ def _evaluation(
     return Evaluation(source, split.info, subset, protocol, scores, whole, tuple(notes))
 
 
-def _class_ids(trained_on: SplitInfo, scored_on: SplitInfo) -> np.ndarray:
-    """Map the run's class ids to the scored split's, or say why the run cannot be scored there."""
-    if trained_on.oriented != scored_on.oriented:
-        kind, option = ("oriented", "with") if trained_on.oriented else ("horizontal", "without")
+def _class_ids(classes: Sequence[str], oriented: bool, scored_on: SplitInfo, source: str) -> np.ndarray:
+    """Map the class ids of a run or a checkpoint to the scored split's, or say why it cannot be scored there."""
+    if oriented != scored_on.oriented:
+        kind, option = ("oriented", "with") if oriented else ("horizontal", "without")
         raise UserError(
-            f"The run detects {kind} boxes, and the split {scored_on.name} has the other kind. "
+            f"The {source} detects {kind} boxes, and the split {scored_on.name} has the other kind. "
             f"Make the split {option} --oriented."
         )
-    if sorted(trained_on.classes) != sorted(scored_on.classes):
-        pairs = {"the run": (trained_on, scored_on), scored_on.name: (scored_on, trained_on)}
-        only = {side: [name for name in a.classes if name not in b.classes] for side, (a, b) in pairs.items()}
+    if sorted(classes) != sorted(scored_on.classes):
+        pairs = {f"the {source}": (classes, scored_on.classes), scored_on.name: (scored_on.classes, classes)}
+        only = {side: [name for name in a if name not in b] for side, (a, b) in pairs.items()}
         differences = " ".join(
             f"Only {side} has {', '.join(map(repr, names))}." for side, names in only.items() if names
         )
-        raise UserError(f"The run and the split must have the same classes, in any order. {differences}")
-    return np.array([scored_on.classes.index(name) for name in trained_on.classes])
+        raise UserError(f"The {source} and the split must have the same classes, in any order. {differences}")
+    return np.array([scored_on.classes.index(name) for name in classes])
+
+
+def _leak_note(seen: int, images: int) -> str:
+    return (
+        f"{seen:,} of these {images:,} images were trained on, or overlap one that was. "
+        "The scores are higher than they would be on new images."
+    )
 
 
 def _leak_notes(
@@ -181,10 +224,7 @@ def _leak_notes(
     samples, fraction = split.subsets[subset], spec.recipe.fraction
     is_shared, is_complete = shared_ground(workspace, split, subset, trained, fraction, on_progress)
     if shared := int(is_shared.sum()):
-        yield (
-            f"{shared:,} of these {len(samples):,} images were trained on, or show ground that was. "
-            "The scores are higher than they would be on new images."
-        )
+        yield _leak_note(shared, len(samples))
     if not is_complete:
         yield (
             "Images of the run's own split are gone or have changed, so only bytes and names were compared. "
@@ -195,12 +235,16 @@ def _leak_notes(
         yield f"{choosing:,} of these {len(samples):,} images chose the checkpoint, as `paper` has it."
 
 
-def _limit_notes(spec: RunSpec, trained_on: SplitInfo, split: Split, subset: ScoredSubset) -> Iterator[str]:
-    if crowded := sum(len(sample.class_ids) > spec.recipe.max_det for sample in split.subsets[subset]):
+def _crowding_notes(recipe: Recipe, split: Split, subset: ScoredSubset) -> Iterator[str]:
+    if crowded := sum(len(sample.class_ids) > recipe.max_det for sample in split.subsets[subset]):
         yield (
             f"{crowded:,} of these images cannot reach full recall: they have more objects than the "
-            f"{spec.recipe.max_det:,} detections that the run keeps (max_det)."
+            f"{recipe.max_det:,} detections that the run keeps (max_det)."
         )
+
+
+def _limit_notes(spec: RunSpec, trained_on: SplitInfo, split: Split, subset: ScoredSubset) -> Iterator[str]:
+    yield from _crowding_notes(spec.recipe, split, subset)
     if split.info.id == spec.split_id and spec.recipe.fraction < 1:
         yield f"The run's own scores are on {spec.recipe.fraction:g} of these images (fraction). These are on all."
     if trained_on.pixels and split.info.pixels and trained_on.pixels != split.info.pixels:
