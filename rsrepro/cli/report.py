@@ -84,6 +84,8 @@ def print_report(written: "Report") -> None:
     if len(others) > _MOST_OTHERS:
         below += prose(f"And {len(others) - _MOST_OTHERS} more.")
     warnings = list(dict.fromkeys(warning for each in written.chapters for warning in each.warnings))
+    figures = (figure for each in written.chapters for figure in each.figures if figure.is_requested and figure.omitted)
+    warnings += dict.fromkeys(f"Not drawn: {figure.title}. {figure.omitted}" for figure in figures)
     for theirs, ours in written.diverted.items():
         warnings.append(f"Left alone, since you wrote or edited it: {_shown(theirs)}. Ours is {ours.name}.")
     if written.backup:

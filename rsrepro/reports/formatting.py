@@ -193,6 +193,12 @@ def own_recipe(experiment: Experiment, model: str) -> str:
     return f"{experiment.name(model)} {' and '.join(clauses)}." if clauses else ""
 
 
+def fork_lines(experiment: Experiment, model: str) -> list[str]:
+    """Say what a row takes from a fork, and then how that differs from a stock row. It is empty for other rows."""
+    runs = (run for (name, _), row in experiment.rows.items() if name == model for run in row.done)
+    return next((list(use.lines) for run in runs if (use := run.spec.model.fork_use)), [])
+
+
 def fraction_used(experiment: Experiment) -> list[str]:
     """Warn if the runs used only a part of each subset."""
     fraction = experiment.recipe.fraction
@@ -227,6 +233,8 @@ def caveats(experiment: Experiment, datasets: Sequence[str], *, protocol: bool =
     `protocol` is off where the numbers rest on both protocols, or on neither.
     """
     sentences = [*recipe_changes(experiment), *fraction_used(experiment)]
+    if any(run.spec.model.fork_has_changed for name in datasets for run in experiment.runs_on(name) if run.result):
+        sentences.append("The fork has changed since these runs. Repeat the training command to check its rows.")
     if protocol and (experiment.protocol, experiment.study.protocol) != ("strict", "strict"):
         sentences.append(f"Protocol: {experiment.protocol} ({PROTOCOL_MEANINGS[experiment.protocol]}).")
     for dataset in datasets:

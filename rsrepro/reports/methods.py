@@ -60,6 +60,11 @@ def _data(experiment: Experiment) -> list[str]:
 def _models(experiment: Experiment, trained: list[str]) -> list[str]:
     sentences = [f"The baseline is {experiment.name(experiment.study.baseline)}."] if len(trained) > 3 else []
     sentences += [formatting.what_ran(experiment, model) for model in trained]
+    by_text: dict[str, list[str]] = {}
+    for model in trained:
+        if lines := formatting.fork_lines(experiment, model):
+            by_text.setdefault(" ".join(lines), []).append(experiment.name(model))
+    sentences += [f"For {listed(names)}: {text}" for text, names in by_text.items()]
     parts = comparisons.reconstructed_parts(experiment, trained) if experiment.study.is_published else []
     if rebuilt := [part.label for part in parts if part.fidelity == "description"]:
         sentences.append(f"We rebuilt {listed(rebuilt)} from the published description.")

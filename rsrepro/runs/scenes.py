@@ -27,7 +27,7 @@ COCO_SMALL_PX = 32
 class Scene(Record):
     """A validation image that figures show, with its objects."""
 
-    kind: SceneKind
+    kind: SceneKind | None  # None for one that a study names, which is not stored.
     val_index: int  # Its position among the validation samples, as in a run's detections.
     path: str  # Within the dataset.
     width: int
@@ -38,8 +38,11 @@ class Scene(Record):
 
     def labels(self) -> Labels:
         """Return the objects in the geometry of a run's detections, to match them with."""
-        boxes = np.array(self.oriented_boxes or self.boxes_xyxy, np.float32)
-        return Labels(np.full(len(boxes), self.val_index), np.array(self.class_ids), boxes)
+        if self.oriented_boxes is None:
+            boxes = np.array(self.boxes_xyxy, np.float32).reshape(-1, 4)
+        else:
+            boxes = np.array(self.oriented_boxes, np.float32).reshape(-1, 5)
+        return Labels(np.full(len(boxes), self.val_index), np.array(self.class_ids, int), boxes)
 
 
 class Scenes(Record):
@@ -90,7 +93,7 @@ def choose_scenes(val: Sequence[Sample]) -> Scenes:
     return Scenes(
         rules={kind: words for kind, (words, _) in rules.items()},
         limits=f"among validation images with at most {MAX_OBJECTS} objects, varying the main class where possible",
-        scenes=tuple(_scene(kind, index, val[index]) for index, kind in chosen.items()),
+        scenes=tuple(scene_of(val[index], index, kind) for index, kind in chosen.items()),
     )
 
 
@@ -126,7 +129,7 @@ def _rules(val: Sequence[Sample]) -> dict[SceneKind, tuple[str, Callable[[NDArra
     }
 
 
-def _scene(kind: SceneKind, val_index: int, sample: Sample) -> Scene:
+def scene_of(sample: Sample, val_index: int, kind: SceneKind | None = None) -> Scene:
     return Scene(
         kind=kind,
         val_index=val_index,

@@ -89,7 +89,13 @@ def _table_figures(experiment: Experiment) -> Iterator[PrintedFigure]:
 
 def _study_figures(experiment: Experiment) -> Iterator[PrintedFigure]:
     study = experiment.study
-    placed = [(each, key) for key, split in experiment.splits.items() for each in figures_on(study, split.dataset)]
+    placed = []
+    for key, split in experiment.splits.items():
+        # Figures show the row that the answer is about. Heat maps were stored before that was known.
+        lead = lead_gain(experiment, headline_gains(experiment), key)
+        led = study.model_copy(update={"proposed": lead.model}) if lead and not study.is_numbered else study
+        placed += [(each, key) for each in figures_on(led, split.dataset) if each.kind != "heatmaps"]
+        placed += [(each, key) for each in figures_on(study, split.dataset) if each.kind == "heatmaps"]
     datasets = {split.dataset for split in experiment.splits.values()}
     # One of the paper's figures that no split here can give is still listed, with the reason.
     if study.datasets.keys() & datasets:
@@ -105,7 +111,9 @@ def _study_figures(experiment: Experiment) -> Iterator[PrintedFigure]:
             name, title = f"figure-{figure.number}", f"Figure {figure.number}: {title}"
         described = _of_study(experiment, figure, dataset)
         split = experiment.splits[dataset].name if dataset in experiment.splits else dataset
-        yield replace(described, name=f"{name}-{split}", title=title[0].upper() + title[1:])
+        yield replace(
+            described, is_requested=bool(figure.images), name=f"{name}-{split}", title=title[0].upper() + title[1:]
+        )
 
 
 def _of_study(experiment: Experiment, figure: Figure, dataset: str) -> PrintedFigure:
@@ -121,7 +129,7 @@ def _of_study(experiment: Experiment, figure: Figure, dataset: str) -> PrintedFi
         "radar": data.radar,
         "pr": data.precision_recall,
         "errors": data.errors,
-        "detections": partial(scenes.detections, kinds=figure.scenes),
+        "detections": partial(scenes.detections, kinds=figure.scenes, images=figure.images),
         "heatmaps": partial(scenes.heatmaps, kinds=figure.scenes),
     }
     return _of_models(experiment, dataset, figure.models, describe[figure.kind])

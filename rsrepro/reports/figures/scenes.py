@@ -1,230 +1,184 @@
-"""Draw detections and heat maps over single validation images."""
+"""Choose the images and the runs of the figures of detections and heat maps. `pictures` does the drawing."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from math import ceil
-from typing import TypeVar
+from pathlib import PurePosixPath
+from typing import NamedTuple, TypeVar
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.cm import ScalarMappable
-from matplotlib.collections import PolyCollection
-from matplotlib.colors import LogNorm
-from matplotlib.figure import Figure
-from matplotlib.patches import Patch
-from numpy.typing import NDArray
 from PIL import Image
 
-from rsrepro.metrics.detections import UNREADABLE_ARRAYS, Detections
+from rsrepro.datasets.images import read_image
+from rsrepro.errors import UserError
+from rsrepro.files import file_sha256
+from rsrepro.metrics.detections import UNREADABLE_ARRAYS, Detections, Labels
 from rsrepro.metrics.matching import match_once
+from rsrepro.metrics.scores import ScoredSubset
 from rsrepro.metrics.scoring import FIXED_CONFIDENCE
-from rsrepro.reports.figures import style
 from rsrepro.reports.figures.data import FigureData, FigureUnavailable
+from rsrepro.reports.figures.pictures import (
+    MAX_SIDE_BY_SIDE,
+    NamedBoxes,
+    SceneImage,
+    SceneOutcomes,
+    detections_plot,
+    heatmaps_plot,
+)
 from rsrepro.reports.render.table import PrintedFigure
 from rsrepro.runs.folder import RunFolder
-from rsrepro.runs.scenes import Scene, SceneFolder, Scenes, load_heatmaps
+from rsrepro.runs.scenes import Scene, SceneFolder, Scenes, load_heatmaps, scene_of
+from rsrepro.splits.split import take_fraction
+from rsrepro.splits.store import load_split
+from rsrepro.studies.request import RunSpec
 from rsrepro.studies.study import SceneKind
 from rsrepro.utils import listed
 
-HEAT_FLOOR = 0.001
-HEAT_OPACITY = 0.65
-MAX_SIDE_BY_SIDE = 4
 TRUE_IOU = 0.5
-_OUTCOMES = {"True detection": style.SKY, "Missed object": style.YELLOW, "False detection": style.VERMILION}
 KIND_NAMES: dict[SceneKind, str] = {"dense": "dense", "small": "small-object", "multiscale": "multi-scale"}
+_LONGEST_SIDE_PX = 1024
 _REMEDY = "Repeating the training command stores them, where the weights and the dataset are."
 
 Stored = TypeVar("Stored")
 
 
-@dataclass(frozen=True)
-class SceneImage:
-    """A stored validation image, with its objects."""
+class _Shown(NamedTuple):
+    """An image in a figure."""
 
-    kind: str
-    file_name: str
-    rgb: NDArray[np.uint8]
-    size_wh: tuple[int, int]  # Of the original image, whose pixels all boxes are in.
-    corners: NDArray  # Of its objects, (n, 4, 2), so that horizontal and oriented boxes are drawn alike.
+    scene: Scene
+    image: SceneImage
+    spec: RunSpec  # Of some run that was scored on it. Runs on another fold or fraction were not.
+    subset: ScoredSubset = "val"
 
 
-@dataclass(frozen=True)
-class SceneOutcomes:
-    """One model's true, missed and false boxes in one image, each as (n, 4, 2) corners."""
+def detections(data: FigureData, kinds: Sequence[SceneKind], images: Sequence[str]) -> PrintedFigure:
+    """Describe the figure of each model's detections in the named images, or else in the chosen scenes."""
+    if images:
+        shown, rule = list(_named(data, images)), "The images were chosen by the authors."
+    else:
+        stored, shown = _chosen(data, kinds)
+        rule = _rule(stored, shown, kinds)
 
-    true: NDArray
-    missed: NDArray
-    false: NDArray
-
-
-def detections(data: FigureData, kinds: Sequence[SceneKind]) -> PrintedFigure:
-    """Describe the figure of each model's detections in the chosen scenes."""
-    protocol = data.experiment.protocol
-    stored, scenes, images = _chosen(data, kinds, panels=len(data.rows))
-
-    def load(folder: RunFolder) -> Detections | None:
+    def load(folder: RunFolder, subset: ScoredSubset) -> Detections | None:
         try:
-            found = Detections.load(folder.detections(protocol))
+            found = Detections.load(folder.detections(data.experiment.protocol, subset))
         except UNREADABLE_ARRAYS:
             return None
         return found.where(found.confidences >= FIXED_CONFIDENCE)
 
-    seeds, found = _of_first_seeds(data, load, "This workspace holds no readable detections for {}.")
-    outcomes = [[_outcomes(scene, by_model) for by_model in found] for scene in scenes]
+    seeds, outcomes = [], []
+    for each in shown:
+        reason = "This workspace holds no readable detections for {}."
+        own_seeds, found = _of_first_seeds(data, each.spec, partial(load, subset=each.subset), reason)
+        seeds += own_seeds
+        outcomes.append([_outcomes(each.scene, by_model, data.classes) for by_model in found])
     text = (
-        f"Detections with a confidence of at least {FIXED_CONFIDENCE}, from {_which_runs(data, seeds)}. A true "
-        f"detection has its object's class and an exact IoU of at least {TRUE_IOU}; no object or region is ignored "
-        f"here. {_rule(stored, scenes, kinds)}"
+        f"Detections with a confidence of at least {FIXED_CONFIDENCE}, from {_which_runs(seeds)}. A true detection "
+        f"has its object's class and an IoU of at least {TRUE_IOU}. {rule}"
     )
-    return PrintedFigure(data.caption(text), partial(detections_plot, images, data.labels, outcomes))
+    plot = partial(detections_plot, [each.image for each in shown], data.labels, outcomes)
+    return PrintedFigure(data.caption(text), plot)
 
 
 def heatmaps(data: FigureData, kinds: Sequence[SceneKind]) -> PrintedFigure:
     """Describe the figure of each model's heat maps over the chosen scenes."""
-    stored, scenes, images = _chosen(data, kinds, panels=len(data.rows) + 1)
+    stored, shown = _chosen(data, kinds)
     load = partial(load_heatmaps, protocol=data.experiment.protocol, scenes=stored)
     reason = "No heat maps are stored for {}. They need an anchor-free YOLO head."
-    seeds, maps = _of_first_seeds(data, load, reason, _REMEDY)
-    heat = [[by_scene[scene.val_index] for by_scene in maps] for scene in scenes]
+    seeds, maps = _of_first_seeds(data, shown[0].spec, load, reason, _REMEDY)
+    heat = [[by_scene[each.scene.val_index] for by_scene in maps] for each in shown]
     text = (
-        f"Class activation maps from {_which_runs(data, seeds)}: the head's highest class probability at each place, "
-        f"over all pyramid levels. All maps share one logarithmic scale. {_rule(stored, scenes, kinds)}"
+        f"Class activation maps from {_which_runs(seeds)}: the head's highest class probability at each place, "
+        f"over all pyramid levels. All maps share one logarithmic scale. {_rule(stored, shown, kinds)}"
     )
-    return PrintedFigure(data.caption(text), partial(heatmaps_plot, images, data.labels, heat))
+    return PrintedFigure(data.caption(text), partial(heatmaps_plot, [each.image for each in shown], data.labels, heat))
 
 
-def detections_plot(
-    images: Sequence[SceneImage], labels: Sequence[str], outcomes: Sequence[Sequence[SceneOutcomes]]
-) -> Figure:
-    """Draw each model's boxes over each image. `outcomes` is indexed [image][model]."""
-    figure, grid = _image_grid(images, labels, text_height_in=0.2)
-    for image, row, row_outcomes in zip(images, grid, outcomes, strict=True):
-        pixels = _at_print_size(image, len(row))
-        for axes, outcome in zip(row, row_outcomes, strict=True):
-            _show(axes, image, pixels)
-            true, missed, false = boxes = outcome.true, outcome.missed, outcome.false
-            for corners, colour in zip(boxes, _OUTCOMES.values(), strict=True):
-                _outline(axes, corners, colour)
-            axes.set_xlabel(f"{len(true)} true, {len(missed)} missed, {len(false)} false", size=7, labelpad=2)
-    keys = [Patch(facecolor=colour, edgecolor="black", linewidth=0.5) for colour in _OUTCOMES.values()]
-    style.add_legend(figure, keys, list(_OUTCOMES))
-    return figure
-
-
-def heatmaps_plot(images: Sequence[SceneImage], labels: Sequence[str], heat: Sequence[Sequence[NDArray]]) -> Figure:
-    """Draw each model's heat map over each image. `heat` is indexed [image][model].
-
-    All maps share one scale, since stretching each would hide a weak response.
-    """
-    figure, grid = _image_grid(images, ["Labelled objects", *labels], text_height_in=0.05)
-    scale = ScalarMappable(LogNorm(HEAT_FLOOR, 1, clip=True), "inferno")
-    for image, (first, *row), maps in zip(images, grid, heat, strict=True):
-        pixels = _at_print_size(image, len(row) + 1)
-        _show(first, image, pixels)
-        _outline(first, image.corners, "white")
-        grey = pixels.convert("L").convert("RGB")
-        for axes, values in zip(row, maps, strict=True):
-            upsampled = Image.fromarray(values.astype(np.float32)).resize(grey.size, Image.Resampling.BILINEAR)
-            colours = scale.to_rgba(np.asarray(upsampled).clip(min=HEAT_FLOOR), bytes=True)[..., :3]
-            _show(axes, image, Image.blend(grey, Image.fromarray(colours), HEAT_OPACITY))
-    panels = [axes for row in grid for axes in row]
-    bar = figure.colorbar(scale, ax=panels, location="bottom", shrink=0.5, aspect=40, pad=0.015, format="{x:g}")
-    bar.set_label("Highest class probability")
-    bar.minorticks_off()
-    return figure
-
-
-def _image_grid(
-    images: Sequence[SceneImage], titles: Sequence[str], text_height_in: float
-) -> tuple[Figure, list[list[Axes]]]:
-    """Make a panel for each image and title, wrapping where there are too many for one line."""
-    columns = _columns(len(titles))
-    lines = ceil(len(titles) / columns)
-    aspects = [image.size_wh[1] / image.size_wh[0] for image in images for _ in range(lines)]
-    text_in = 0.65 + len(aspects) * text_height_in + (len(aspects) - 1) * 0.2 * (lines > 1)
-    panel_width_in = min((style.WIDTH_IN - 0.35) / columns - 0.08, (style.MAX_HEIGHT_IN - text_in) / sum(aspects))
-    figure = style.canvas(text_in + panel_width_in * sum(aspects), max(4.5, 0.35 + columns * (panel_width_in + 0.08)))
-    places = figure.add_gridspec(len(aspects), columns, height_ratios=aspects, wspace=0, hspace=0)
-    grid = []
-    for index, image in enumerate(images):
-        row = [figure.add_subplot(places[index * lines * columns + place]) for place in range(len(titles))]
-        file_name = style.shortened(image.file_name, max(12, int(15 * panel_width_in * aspects[index * lines])))
-        row[0].set_ylabel(f"{image.kind}\n{file_name}", size=7)
-        for axes, title in zip(row, titles, strict=True) if index == 0 or lines > 1 else ():
-            axes.set_title(style.wrapped(title, int(15 * panel_width_in) + 1), pad=3)
-        grid.append(row)
-    return figure, grid
-
-
-def _columns(panels: int) -> int:
-    return 3 if MAX_SIDE_BY_SIDE < panels <= 12 else min(panels, MAX_SIDE_BY_SIDE)
-
-
-def _at_print_size(image: SceneImage, panels: int) -> Image.Image:
-    """Resize with Pillow, which is many times faster than Matplotlib resizing for each panel and format."""
-    width = round(style.WIDTH_IN * style.DPI / _columns(panels))
-    height = max(1, round(width * image.size_wh[1] / image.size_wh[0]))
-    return Image.fromarray(image.rgb).resize((width, height), Image.Resampling.LANCZOS)
-
-
-def _show(axes: Axes, image: SceneImage, pixels: Image.Image) -> None:
-    width, height = image.size_wh
-    axes.imshow(np.asarray(pixels), extent=(0, width, height, 0), interpolation="none")
-    axes.set(xticks=[], yticks=[])
-    axes.spines[:].set_visible(False)
-
-
-def _outline(axes: Axes, corners: NDArray, colour: str) -> None:
-    # The dark edge keeps a box visible on any ground.
-    for edge, width in [("black", 1.5), (colour, 1.0)]:
-        axes.add_collection(
-            PolyCollection(corners.tolist(), facecolors="none", edgecolors=edge, linewidths=width), autolim=False
-        )
-
-
-def _chosen(data: FigureData, kinds: Sequence[SceneKind], panels: int) -> tuple[Scenes, list[Scene], list[SceneImage]]:
+def _chosen(data: FigureData, kinds: Sequence[SceneKind]) -> tuple[Scenes, list[_Shown]]:
     """Take all the scenes of a single kind, or the first of each where there are several kinds or many panels."""
-    folder = SceneFolder.of(data.experiment.workspace, data.rows[0].done[0].spec)
-    stored = folder.load()
-    if stored is None:
+    spec = data.rows[0].done[0].spec
+    folder = SceneFolder.of(data.experiment.workspace, spec)
+    if (stored := folder.load()) is None:
         raise FigureUnavailable("This workspace holds no pictures of scenes.", _REMEDY)
-    limit = None if len(kinds) == 1 and panels <= MAX_SIDE_BY_SIDE else 1
+    limit = None if len(kinds) == 1 and len(data.rows) < MAX_SIDE_BY_SIDE else 1
     scenes = [scene for kind in kinds for scene in [each for each in stored.scenes if each.kind == kind][:limit]]
     if not scenes:
         raise FigureUnavailable(_none_qualifies(stored, kinds))
-    return stored, scenes, [_read_image(folder, scene) for scene in scenes]
+    shown = []
+    for scene in scenes:
+        try:
+            with Image.open(folder.image(scene)) as file:
+                shown.append(_Shown(scene, _scene_image(scene, file, data.classes), spec))
+        except OSError as error:
+            advice = "Delete it, and repeat the training command."
+            raise FigureUnavailable(f"The picture {folder.image(scene).name} of a scene is damaged.", advice) from error
+    return stored, shown
 
 
-def _read_image(folder: SceneFolder, scene: Scene) -> SceneImage:
+def _named(data: FigureData, names: Iterable[str]) -> Iterator[_Shown]:
+    """Read the images that a study names, from the dataset itself. Each was scored in some fold of the first model."""
+    specs = {run.spec.split_id: run.spec for run in reversed(data.rows[0].done)}
     try:
-        with Image.open(folder.image(scene)) as file:
-            rgb = np.asarray(file.convert("RGB"))
-    except OSError as error:
-        raise FigureUnavailable(
-            f"The picture {folder.image(scene)} is damaged.", "Delete it, and repeat the training command."
-        ) from error
-    objects = scene.labels()
+        whole = ((spec, load_split(data.experiment.workspace, spec.split_id)) for spec in reversed(specs.values()))
+        splits = [(spec, take_fraction(split, spec.recipe.fraction)) for spec, split in whole]
+    except UserError:
+        raise FigureUnavailable("This workspace holds no labels, so the named images cannot be found.") from None
+    subsets: tuple[ScoredSubset, ...] = ("val", "test")
+    for name in names:
+        found = {}
+        for spec, split in reversed(splits):
+            for subset in subsets:
+                for index, sample in enumerate(split.subsets.get(subset, ())):
+                    if _is_called(sample.path, name):
+                        found[sample.path] = spec, split, subset, index, sample
+        if len(found) > 1:
+            raise FigureUnavailable(f"{name} could be {' or '.join(list(found)[:3])}. Name its folder too.")
+        if not found:
+            some = listed(PurePosixPath(sample.path).name for sample in splits[0][1].val[:3])
+            raise FigureUnavailable(f"{name} is none of the validation or test images, which include {some}.")
+        ((spec, split, subset, index, sample),) = found.values()
+        path = split.root / sample.path
+        if not path.is_file() or file_sha256(path) != sample.sha256:
+            raise FigureUnavailable(f"{sample.path} has moved or changed since the split was made.")
+        picture = Image.fromarray(read_image(path, split.info.pixels)[..., ::-1])
+        picture.thumbnail((_LONGEST_SIDE_PX, _LONGEST_SIDE_PX))
+        scene = scene_of(sample, index)
+        yield _Shown(scene, _scene_image(scene, picture, data.classes), spec, subset)
+
+
+def _is_called(path: str, name: str) -> bool:
+    """Say whether a name is the end of an image's path, with or without its suffix."""
+    ending = "/" + name.replace("\\", "/")
+    return any(f"/{each}".endswith(ending) for each in (path, path.rpartition(".")[0]))
+
+
+def _scene_image(scene: Scene, picture: Image.Image, classes: Sequence[str]) -> SceneImage:
     return SceneImage(
-        KIND_NAMES[scene.kind].capitalize(),
+        KIND_NAMES[scene.kind].capitalize() if scene.kind else "",
         scene.path.rpartition("/")[2],
-        rgb,
+        np.asarray(picture.convert("RGB")),
         (scene.width, scene.height),
-        objects.geometry.corners(objects.boxes),
+        _named_boxes(scene.labels(), slice(None), classes),
+    )
+
+
+def _named_boxes(boxes: Labels | Detections, chosen: slice | np.ndarray, classes: Sequence[str]) -> NamedBoxes:
+    return NamedBoxes(
+        boxes.geometry.corners(boxes.boxes[chosen]), [classes[index] for index in boxes.class_ids[chosen]]
     )
 
 
 def _of_first_seeds(
-    data: FigureData, load: Callable[[RunFolder], Stored | None], reason: str, advice: str = ""
+    data: FigureData, like: RunSpec, load: Callable[[RunFolder], Stored | None], reason: str, advice: str = ""
 ) -> tuple[list[int], list[Stored]]:
-    """Load from each model's lowest seed that has what `load` reads. A model's best seed would flatter it.
+    """Load from each model's lowest seed that was scored on the images of `like`. A best seed would flatter it.
 
-    If a model has no such seed, the figure is left out for `reason`, in which {} stands for the model's name.
+    If a model has no seed with what `load` reads, the figure is left out for `reason`, where {} stands for its name.
     """
     seeds, found = [], []
     for label, row in zip(data.labels, data.rows, strict=True):
         for run in row.done:
-            if (content := load(run.folder)) is not None:
+            is_alike = (run.spec.split_id, run.spec.recipe.fraction) == (like.split_id, like.recipe.fraction)
+            if is_alike and (content := load(run.folder)) is not None:
                 seeds.append(run.spec.seed)
                 found.append(content)
                 break
@@ -233,28 +187,25 @@ def _of_first_seeds(
     return seeds, found
 
 
-def _outcomes(scene: Scene, detections: Detections) -> SceneOutcomes:
+def _outcomes(scene: Scene, detections: Detections, classes: Sequence[str]) -> SceneOutcomes:
     found, objects = detections.where(detections.image_index == scene.val_index), scene.labels()
-    pairs, corners = match_once(found, objects, TRUE_IOU), objects.geometry.corners
+    pairs = match_once(found, objects, TRUE_IOU)
     return SceneOutcomes(
-        true=corners(found.boxes[pairs.detection]),
-        missed=corners(np.delete(objects.boxes, pairs.label, axis=0)),
-        false=corners(np.delete(found.boxes, pairs.detection, axis=0)),
+        true=_named_boxes(found, pairs.detection, classes),
+        missed=_named_boxes(objects, np.delete(np.arange(len(objects)), pairs.label), classes),
+        false=_named_boxes(found, np.delete(np.arange(len(found)), pairs.detection), classes),
     )
 
 
-def _which_runs(data: FigureData, seeds: Sequence[int]) -> str:
-    if len(set(seeds)) == 1:
-        return f"one run of each model, its first seed ({seeds[0]})"
-    runs = (f"{seed} for {label}" for label, seed in zip(data.labels, seeds, strict=True))
-    return f"one run of each model (seed {listed(runs)})"
+def _which_runs(seeds: Sequence[int]) -> str:
+    return f"each model's first seed ({listed(map(str, sorted(set(seeds))))})"
 
 
-def _rule(stored: Scenes, scenes: Sequence[Scene], kinds: Sequence[SceneKind]) -> str:
-    shown = list(dict.fromkeys(scene.kind for scene in scenes))
-    rules = "; ".join(f"{KIND_NAMES[kind]} means {stored.rules[kind]}" for kind in shown)
+def _rule(stored: Scenes, shown: Sequence[_Shown], kinds: Sequence[SceneKind]) -> str:
+    present = [kind for kind in kinds if any(each.scene.kind == kind for each in shown)]
+    rules = "; ".join(f"{KIND_NAMES[kind]} means {stored.rules[kind]}" for kind in present)
     text = f"Scenes are chosen by their labels alone: {rules}, {stored.limits}."
-    absent = [kind for kind in kinds if kind not in shown]
+    absent = [kind for kind in kinds if kind not in present]
     return f"{text} {_none_qualifies(stored, absent)}" if absent else text
 
 

@@ -132,6 +132,7 @@ class PrintedFigure:
     pdf: Path | None = None  # Both files are there once it is drawn.
     png: Path | None = None
     leads: bool = False  # It shows the answer, and stands right below the first box.
+    is_requested: bool = False  # The study names its images, so the terminal tells if it is left out.
     omitted: str = ""  # Why there is no plot.
     advice: str = ""  # How to get one that was left out.
 

@@ -57,7 +57,7 @@ def subtable(
 def label_cell(experiment: Experiment, row: Row) -> Cell:
     """Name a row's model, with footnotes on whatever the name does not say."""
     name, model = experiment.name(row.model), experiment.models[row.model]
-    notes = [formatting.own_recipe(experiment, row.model)]
+    notes = [formatting.own_recipe(experiment, row.model), *formatting.fork_lines(experiment, row.model)[1:]]
     if not experiment.study.is_numbered and row.label != row.model:
         name = row.label
     elif row.label.lower() not in map(str.lower, (name, row.model, model.label)):

@@ -7,12 +7,15 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from rsrepro import api
+from rsrepro.datasets.synthetic import write_scenes
 from rsrepro.files import write_atomically
 from rsrepro.metrics.detections import Detections
 from rsrepro.reports.figures.draw import list_figures
 from rsrepro.reports.gather import list_experiments
 from rsrepro.runs.folder import RunFolder
 from rsrepro.runs.scenes import Scene, SceneFolder, Scenes
+from rsrepro.splits.store import load_split
 from tests.reports.fabricate import add_split, ask, diverge, fabricate, finish, make_workspace
 
 SHORT = {"settings": {"epochs": 4}}
@@ -31,9 +34,9 @@ def texts(artists):
 
 
 def boxes_of(figure):
-    """Return the true, missed and false boxes of a figure of one panel, each as (n, 4, 2) corners."""
+    """Return the true, missed and false boxes of a figure of one model, each as (n, 4, 2) corners."""
     plot = figure.plot()
-    (axes,), (legend,) = plot.axes, plot.legends
+    (_, axes), (legend,) = plot.axes, plot.legends
     assert texts(legend.get_texts()) == ["True detection", "Missed object", "False detection"]
     by_colour = {tuple(each.get_edgecolor()[0]): each.get_paths() for each in axes.collections}
     return [
@@ -182,3 +185,23 @@ def test_boxes_are_true_missed_or_false_by_the_protocols_own_detections(workspac
     assert "first seed (96)" in figures["figure-9-nwpu"].caption
     assert figures["figure-8-nwpu"].omitted == "No validation image qualifies as multi-scale (m)."
     assert "no readable detections" in figures_of(workspace, protocol="strict")["figure-9-nwpu"].omitted
+
+
+def test_a_named_image_is_shown_by_the_run_of_its_own_fold_beside_its_ground_truth(tmp_path):
+    workspace = make_workspace(tmp_path / "work")
+    write_scenes(tmp_path / "d", 12)
+    api.split("d", tmp_path / "d", folds=2, workspace=workspace.root)
+    study, text = tmp_path / "s.yaml", "datasets: [d]\nrecipe: {epochs: 1}\nfigures: [{kind: detections, images: [%s]}]"
+    study.write_text(text % "none.png")
+    spec = fabricate(workspace, study, seeds=2).run_spec("yolov8n", "d", 97)
+    assert "none.png is none of the validation or test images" in figures_of(workspace)["detections-d"].omitted
+    split = load_split(workspace, spec.split_id)
+    sample = split.val[1]
+    found = np.array([[*sample.boxes_xyxy[0], 0.9, sample.class_ids[0]]], np.float32)
+    Detections.from_rows([found[:0], found]).save(RunFolder.of(workspace, spec.id).detections("strict"))
+    study.write_text(text % sample.path.rpartition("/")[2])
+    figure = figures_of(workspace)["detections-d"]
+    assert [len(boxes) for boxes in boxes_of(figure)] == [1, len(sample.class_ids) - 1, 0]
+    truth = figure.plot().axes[0]
+    assert truth.get_title() == "Ground truth" and "first seed (97)" in figure.caption
+    assert set(texts(truth.texts)) == {split.info.classes[index] for index in sample.class_ids}

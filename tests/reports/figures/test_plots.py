@@ -5,6 +5,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.text import Text
 
 from rsrepro.reports.figures import style
+from rsrepro.reports.figures.pictures import NamedBoxes, SceneImage, SceneOutcomes, detections_plot, heatmaps_plot
 from rsrepro.reports.figures.plots import (
     Gain,
     confusion_plot,
@@ -16,7 +17,6 @@ from rsrepro.reports.figures.plots import (
     precision_recall_plot,
     radar_plot,
 )
-from rsrepro.reports.figures.scenes import SceneImage, SceneOutcomes, detections_plot, heatmaps_plot
 from rsrepro.reports.statistics import MeanStd
 
 pytestmark = pytest.mark.filterwarnings("error")  # Matplotlib warns when a layout collapses.
@@ -25,12 +25,12 @@ AWKWARD = r"_$\frac{a_%&#$"  # Hidden from a legend by its first character, and 
 CLASSES = [AWKWARD, *(f"Expressway-Service-area{index}" for index in range(19))]
 PAIR = [AWKWARD, "YOLOv8 + DyCoMF-Arch + MWA-Net + SDDE-Module + one more with a long name"]
 MANY = [*PAIR, *(f"Model {index}" for index in range(8))]
-BOXES = np.array([[[10.0, 5], [20, 15], [15, 20], [5, 10]]])
+BOXES = NamedBoxes(np.array([[[10.0, 5], [20, 15], [15, 20], [5, 10]]]), [AWKWARD])
 IMAGES = [
     SceneImage("Dense", "_$a$.jpg", np.zeros((8, 8, 3), np.uint8), size, BOXES)
     for size in [(90, 30), (64, 64), (30, 90)]
 ]
-OUTCOMES = SceneOutcomes(BOXES, BOXES[:0], BOXES)
+OUTCOMES = SceneOutcomes(BOXES, NamedBoxes(BOXES.corners[:0], []), BOXES)
 SIZES = [np.array([8.0, 300.0])[: index % 3] for index in range(20)]
 MEANS = [MeanStd(3.0**index, 0.5 if index else None, 2) for index in range(10)]
 
