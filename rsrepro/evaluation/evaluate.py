@@ -215,6 +215,11 @@ def _leak_notes(
     on_progress: OnProgress,
 ) -> Iterator[str]:
     """Say how many of the scored images had a part in making the checkpoint."""
+    if (weights := spec.model.weights) and (seen := seen_images(workspace, weights, split, subset, on_progress)):
+        yield (
+            f"The run started from weights that were trained on {seen:,} of these {len(split.subsets[subset]):,} "
+            "images, or on images that overlap them. The scores are higher than they would be on new images."
+        )
     trained = None
     with suppress(UserError):
         trained = load_split(workspace, spec.split_id)
@@ -222,7 +227,9 @@ def _leak_notes(
         yield "This workspace lacks the run's own split, so it is not known whether these images were trained on."
         return
     samples, fraction = split.subsets[subset], spec.recipe.fraction
-    is_shared, is_complete = shared_ground(workspace, split, subset, trained, fraction, on_progress)
+    is_shared, is_complete = shared_ground(
+        workspace, split, subset, trained, spec.recipe.train_fraction or fraction, on_progress
+    )
     if shared := int(is_shared.sum()):
         yield _leak_note(shared, len(samples))
     if not is_complete:

@@ -15,7 +15,7 @@ from torch import nn
 from rsrepro.catalog.spec import ModelSpec, UserYaml
 from rsrepro.catalog.yaml_config import read_config, stock_layers
 from rsrepro.errors import UserError
-from rsrepro.models import weights
+from rsrepro.models import pt_file
 from rsrepro.models._ultralytics import modules
 from rsrepro.models.build import build_detector
 from rsrepro.models.detector import Detector
@@ -37,7 +37,7 @@ class StockCheckpoint(NamedTuple):
 def load_stock_checkpoint(path: Path) -> StockCheckpoint:
     """Load a best.pt or last.pt of stock layers, taking its EMA if it has one."""
     saved = _read(path)
-    model: Any = weights._model_in(saved)
+    model: Any = pt_file._model_in(saved)
     state = getattr(model, "state", {})
     config, names = state.get("yaml"), state.get("names")
     if not isinstance(config, dict) or not isinstance(names, dict | list) or "model" not in state["_modules"]:
@@ -48,7 +48,7 @@ def load_stock_checkpoint(path: Path) -> StockCheckpoint:
     with forked_generators():
         detector = build_detector(spec, len(classes), recipe)
     layers, theirs = nn.Sequential(*(layer.module for layer in detector.numbered_layers())), state["_modules"]["model"]
-    tensors = dict(weights._state_dict(theirs))
+    tensors = dict(pt_file._state_dict(theirs))
     head: Any = layers[-1]
     if head.end2end and not any(name.startswith(f"{len(layers) - 1}.cv2.") for name in tensors):
         head.fuse()  # As `export --pt` leaves it.
@@ -65,11 +65,11 @@ def load_stock_checkpoint(path: Path) -> StockCheckpoint:
     return StockCheckpoint(detector.eval(), classes, recipe)
 
 
-class _NamingUnpickler(weights._Unpickler):
+class _NamingUnpickler(pt_file._Unpickler):
     """A reader whose stubs have the names of the classes that they stand for."""
 
     def find_class(self, module: str, name: str) -> Any:
-        return weights._KNOWN.get(f"{module}.{name}") or type(name, (weights._Stub,), {})
+        return pt_file._KNOWN.get(f"{module}.{name}") or type(name, (pt_file._Stub,), {})
 
 
 def _read(path: Path) -> Any:
@@ -81,7 +81,7 @@ def _read(path: Path) -> Any:
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror or error}.") from error
     except Exception as error:  # A broken pickle can raise nearly anything.
-        raise UserError(f"{path} {weights._fault(path, error)}") from error
+        raise UserError(f"{path} {pt_file._fault(path, error)}") from error
 
 
 def _network(path: Path, config: dict[Any, Any]) -> UserYaml:

@@ -125,7 +125,7 @@ def profile_model(workspace: Workspace, spec: RunSpec, split: SplitInfo, device:
 
 def profile_loader(workspace: Workspace, spec: RunSpec, resources: Resources) -> tuple[float, int, int]:
     """Return the seconds that one loader takes for a real batch, its bytes, and those of all the training images."""
-    split = take_fraction(load_split(workspace, spec.split_id), spec.recipe.fraction)
+    split = take_fraction(load_split(workspace, spec.split_id), spec.recipe.fraction, spec.recipe.train_fraction)
     batches = Batches(split, spec.recipe, spec.seed, workspace.cache, resources.threads, resources.cache_bytes)
     sizes_hw = (resized_size((sample.height, sample.width), spec.recipe.imgsz) for sample in split.train)
     image_bytes = sum(3 * height * width for height, width in sizes_hw)

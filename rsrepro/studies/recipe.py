@@ -21,11 +21,11 @@ from rsrepro.yaml_reader import Unquoted, typed
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
-ADDED_KEYS = {"max_det": 300, "freeze": 0}
+ADDED_KEYS = {"max_det": 300, "freeze": 0, "train_fraction": 0.0}
 """Keys that an earlier format lacked, each with the value that its runs had in effect. Never change these values."""
 
 LOADER_KEYS = (
-    *("epochs", "imgsz", "batch", "fraction", "val_period", "mosaic", "mixup", "close_mosaic"),
+    *("epochs", "imgsz", "batch", "fraction", "train_fraction", "val_period", "mosaic", "mixup", "close_mosaic"),
     *("hsv_h", "hsv_s", "hsv_v", "degrees", "translate", "scale", "shear", "flipud", "fliplr"),
 )
 """The keys that decide which batches a run sees."""
@@ -82,6 +82,7 @@ class Recipe(Record):
     imgsz: Annotated[int, Field(ge=64, multiple_of=32)] = 640
     batch: PositiveInt = 16
     fraction: Annotated[float, Field(gt=0, le=1)] = 1.0  # A class-balanced share of the training and validation images.
+    train_fraction: Share = 0.0  # A share of the training images alone. At 0 they follow `fraction`.
     amp: bool = True  # Half precision. It needs CUDA, so it is resolved to false on a CPU.
     val_period: PositiveInt = 1  # Epochs between validations. The last epoch is always validated.
     max_det: PositiveInt = 300  # The most detections kept for one image.

@@ -56,7 +56,7 @@ def train_cohort(
     if device.type == "cuda":
         torch.cuda.set_device(device)
     torch.set_num_threads(resources.threads)
-    split = take_fraction(load_split(workspace, specs[0].split_id), recipe.fraction)
+    split = take_fraction(load_split(workspace, specs[0].split_id), recipe.fraction, recipe.train_fraction)
     batches = Batches(split, recipe, specs[0].seed, workspace.cache, resources.workers + 1, resources.cache_bytes)
 
     with ExitStack() as exits:

@@ -16,10 +16,11 @@ from rsrepro.models.build import build_detector
 from rsrepro.models.detector import Targets
 from rsrepro.models.inference import LetterboxParams
 from rsrepro.models.reads import replaying
-from rsrepro.models.weights import load_pretrained, renamed
+from rsrepro.models.weights import load_pretrained
 from rsrepro.records import Record
 from rsrepro.runs.analysis import store_scores
 from rsrepro.runs.folder import Epoch, Result, RunFolder
+from rsrepro.runs.old_formats import renamed
 from rsrepro.splits.split import Split
 from rsrepro.studies.request import RunSpec
 from rsrepro.training.batches import BatchIndex
