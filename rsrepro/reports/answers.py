@@ -106,12 +106,13 @@ def _answer(experiment: Experiment, model: str, baseline: str, dataset: str, met
     if reason := _why_no_answer(experiment, model, baseline, dataset, gain):
         return replace(judgement, why_no_answer=reason)
     assert gain and gain.new_images_interval and p_holm is not None
-    answer, caveats = does_it_help(gain.new_images_interval, experiment.study.worthwhile / 100), []
+    tests, look = family.tests(change), family.look_share(change, _shared_seeds(experiment, model, baseline, dataset))
+    # With nothing to correct for, the interval alone decides. The p-value is interpolated, and may differ by a hair.
+    corrected_p = p_holm if tests > 1 or look < 1 else 0.0
+    answer, caveats = does_it_help(gain.new_images_interval, experiment.study.worthwhile / 100, corrected_p), []
     if answer is not Answer.HELPS and (reason := inherited_less(experiment, model, baseline, dataset)):
         caveats.append(f"{reason}, which can explain a lower score.")
-    tests, look = family.tests(change), family.look_share(change, _shared_seeds(experiment, model, baseline, dataset))
-    if answer is Answer.HELPS and p_holm > LEVEL and (tests > 1 or look < 1):
-        answer = Answer.PROMISING
+    if answer is Answer.PROMISING:
         costs = [f"the {tests:,} changes that were tried"] * (tests > 1)
         costs += ["reading it at another number of seeds than was first asked for"] * (look < 1)
         caveats.append(f"It passes only without the correction for {', and for '.join(costs)}.")

@@ -268,12 +268,14 @@ def contrast(term: Modules, rows: Sequence[Modules]) -> NDArray[np.float64] | No
     return weights / (len(settings) * len(corners) / 2)
 
 
-def does_it_help(interval: Interval, worthwhile: float) -> Answer:
+def does_it_help(interval: Interval, worthwhile: float, corrected_p: float = 0.0) -> Answer:
     """Judge the interval on new images. A gain that is surely too small to matter does not count as help."""
     low, high = interval
     if -worthwhile < low and high < worthwhile:
         return Answer.NO_WORTHWHILE_EFFECT
-    return Answer.HELPS if low > 0 else Answer.HURTS if high < 0 else Answer.UNDECIDED
+    if low > 0:
+        return Answer.HELPS if corrected_p <= LEVEL else Answer.PROMISING
+    return Answer.HURTS if high < 0 else Answer.UNDECIDED
 
 
 def does_it_agree(

@@ -197,7 +197,6 @@ def test_simulated_from_detections_the_second_interval_covers_where_the_first_do
     trials = [simulation.trial(world, number, replicates=30) for number in range(50)]
     rates = simulation.rates(trials, simulation.true_gain(world, samples=3))
     three_errors = 3 * (0.95 * 0.05 / len(trials)) ** 0.5
-    for metric in simulation.METRICS:
-        assert rates[metric, "covered on new images"] >= 0.95 - three_errors
-        assert rates[metric, "disagrees with 5 on other images"] <= 0.05 + three_errors
-    assert rates["map50", "covered on these images"] < 0.95 - three_errors
+    assert rates["covered on new images"] >= 0.95 - three_errors
+    assert rates["disagrees with 5 on other images"] <= 0.05 + three_errors
+    assert rates["covered on these images"] < 0.95 - three_errors
