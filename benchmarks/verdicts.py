@@ -17,7 +17,7 @@ from scipy.special import chdtri
 from rsrepro.reports.corrections import Family
 from rsrepro.reports.statistics import Answer, does_it_help, paired_difference, sample_share
 from rsrepro.runs.tries import Try
-from rsrepro.splits.info import find_split
+from rsrepro.splits.info import find_fold
 from rsrepro.splits.scenes import class_scenes, effective_scenes, objects_by_scene
 from rsrepro.splits.split import count_objects
 from rsrepro.splits.store import load_split
@@ -44,10 +44,11 @@ WORLDS = {
     ),
 }
 # A change that does nothing on average, on the real scenes of these splits, with this many seeds.
-ON_SSDD = World(effect=(0,), model_by_scene=0.25, seed=0.05, seed_by_object=0.38, protocol="strict")
+ON_SSDD = World(effect=(0,), model_by_scene=0.17, seed=0.055, seed_by_object=0.38, protocol="strict")
 REAL = [
     ("ssdd", "", ON_SSDD, 5),
-    ("ssdd", ", where scenes matter more", replace(ON_SSDD, model_by_scene=0.37), 5),
+    ("ssdd", ", where scenes matter twice as much", replace(ON_SSDD, model_by_scene=0.34), 5),
+    ("ssdd-folds/fold-0", ", likewise", replace(ON_SSDD, model_by_scene=0.34), 5),
     ("nwpu-folds", "", World(effect=(0,), model_by_scene=0.3, seed=0.09, protocol="strict"), 6),
 ]
 
@@ -222,7 +223,7 @@ def noise_of(gains):
 
 def real_folds(options, name):
     workspace = Workspace.open(options.workspace)
-    return [load_split(workspace, fold.id) for fold in find_split(workspace, name).each_fold]
+    return [load_split(workspace, fold.id) for fold in find_fold(workspace, name).each_fold]
 
 
 def scenes_of(folds):
@@ -232,7 +233,7 @@ def scenes_of(folds):
 def main() -> None:
     parts = {part.__name__: part for part in (tries, looks, power, screen, scenes, worlds)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workspace", type=Path, help="Holds the splits ssdd, nwpu and nwpu-folds (--folds 3).")
+    parser.add_argument("workspace", type=Path, help="Holds the splits ssdd and nwpu, and ssdd-folds and nwpu-folds.")
     parser.add_argument("--part", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--trials", type=int, default=500, help="The cheaper parts run up to 40 times as many.")
     options = parser.parse_args()

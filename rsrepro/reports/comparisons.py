@@ -8,7 +8,6 @@ from rsrepro.catalog.built_in import Entry
 from rsrepro.reports import formatting
 from rsrepro.reports.answers import Judgement, judge
 from rsrepro.reports.experiment import Experiment
-from rsrepro.reports.fairness import fairness_warnings
 from rsrepro.reports.gains import JUDGED_METRICS, gain_over
 from rsrepro.reports.statistics import Estimate, Interval, MeanStd, Verdict, does_it_agree, holm, mean_std
 from rsrepro.runs.tries import is_control_table
@@ -16,8 +15,6 @@ from rsrepro.splits.info import SplitInfo
 from rsrepro.studies.load import PAPERS
 from rsrepro.studies.recipe import changed
 from rsrepro.studies.study import AccuracyMetric, Published, Row, Study, Table
-
-equal_weights_warnings = fairness_warnings
 
 
 @dataclass(frozen=True)
