@@ -182,6 +182,9 @@ def export(
     onnx: Annotated[
         str | None, typer.Option(metavar="RUN", help="A finished run: its model's name, or its id.")
     ] = None,
+    pt: Annotated[
+        str | None, typer.Option(metavar="RUN", help="A finished run, as a checkpoint for Ultralytics.")
+    ] = None,
     dataset: SplitOption = None,
     seed: SeedOption = None,
     protocol: CheckpointOption = ProtocolName.PAPER,
@@ -190,16 +193,21 @@ def export(
     """Write results to publish, a split, or an ONNX model."""
     from rsrepro.splits.info import find_fold
 
-    if sum(map(bool, (results_only, yolo, coco, onnx))) != 1:
-        raise UserError("Say what to export with one of --results-only, --yolo SPLIT, --coco SPLIT and --onnx RUN.")
-    if not onnx and (dataset is not None or seed is not None or protocol != ProtocolName.PAPER):
-        raise UserError("--dataset, --seed and --protocol choose the run for --onnx, and apply to nothing else.")
+    if sum(map(bool, (results_only, yolo, coco, onnx, pt))) != 1:
+        raise UserError("Say what to export with one of --results-only, --yolo, --coco, --onnx and --pt.")
+    if not (onnx or pt) and (dataset is not None or seed is not None or protocol != ProtocolName.PAPER):
+        raise UserError(
+            "--dataset, --seed and --protocol choose the run for --onnx and --pt, and apply to nothing else."
+        )
     opened = Workspace.open(workspace)
-    if onnx:
-        made = api.export_onnx(onnx, output, dataset=dataset, seed=seed, protocol=protocol.value, workspace=workspace)
+    if run := onnx or pt:
+        write = api.export_onnx if onnx else api.export_pt
+        made = write(run, output, dataset=dataset, seed=seed, protocol=protocol.value, workspace=workspace)
         errors = f"{made.box_error_px:.1g} px and {made.score_error:.1g} in score"
         console.print(f"Wrote {made.path}, from run {made.description}")
-        console.print(f"onnxruntime differs from PyTorch by at most {errors}.")
+        console.print(f"It differs from `rsrepro predict` by at most {errors}.")
+        for note in made.notes:
+            console.print(f"Note: {note}", style="yellow")
     elif name := yolo or coco:
         layout: Literal["yolo", "coco"] = "yolo" if yolo else "coco"
         with progress_bar() as on_progress:

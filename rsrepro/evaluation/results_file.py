@@ -18,7 +18,7 @@ from rsrepro.errors import UserError
 from rsrepro.metrics.detections import Detections, Labels
 from rsrepro.metrics.matching import find_pairs
 from rsrepro.metrics.scores import ScoredSubset
-from rsrepro.splits.export import _distinct_stems
+from rsrepro.splits.export import distinct_stems
 from rsrepro.splits.split import Split
 
 _Corners = Annotated[list[float], Field(min_length=8, max_length=8)]
@@ -103,7 +103,7 @@ class _Images:
     def __init__(self, split: Split, subset: ScoredSubset) -> None:
         self._split, self._subset, self._ids = split, subset, split.coco_ids(subset)
         self.advice = f"Use the ids that `rsrepro export --coco {split.info.name}` gives."
-        exported = _distinct_stems(split.samples)
+        exported = distinct_stems(split.samples)
         self._by_name: dict[int | str, set[int]] = defaultdict(set)
         self._known: dict[tuple[int | str, str | None], int] = {}
         for position, sample in enumerate(split.subsets[subset]):

@@ -104,7 +104,7 @@ def _new_folder(workspace: Workspace, split: Split, folder: Path, on_progress: O
 
 def _copy_images(split: Split, folder: Path, on_progress: OnProgress) -> dict[Subset, dict[str, Sample]]:
     """Copy the images and return the samples by subset and new name. Ultralytics rewrites JPEGs, so no links."""
-    stems = _distinct_stems(split.samples)
+    stems = distinct_stems(split.samples)
 
     def copy(job: tuple[Subset, Sample]) -> str:
         subset, sample = job
@@ -126,7 +126,7 @@ def _copy_images(split: Split, folder: Path, on_progress: OnProgress) -> dict[Su
     return copied
 
 
-def _distinct_stems(samples: tuple[Sample, ...]) -> dict[Sample, str]:
+def distinct_stems(samples: tuple[Sample, ...]) -> dict[Sample, str]:
     """Keep the images' names, unless several share one, as NWPU's positives and negatives do."""
     uses = Counter(PurePosixPath(sample.path).stem.casefold() for sample in samples)
     stems, taken = {}, set(uses)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tifffile import TiffFile
 
 from rsrepro.splits.features import ImageFile
-from rsrepro.splits.matching import Match
+from rsrepro.splits.groups import Link
 
 if TYPE_CHECKING:
     from pyproj import Transformer
@@ -20,7 +20,7 @@ _USER_DEFINED = 32767  # In place of an EPSG code.
 _INSET_PX = 1.0  # Tiles that only touch do not overlap, even after rounding.
 
 
-def overlapping_footprints(images: Sequence[ImageFile]) -> list[Match]:
+def overlapping_footprints(images: Sequence[ImageFile]) -> list[Link]:
     """Return the pairs of georeferenced images that share some ground."""
     tiffs = {i: image.root / image.sample.path for i, image in enumerate(images)}
     found = {i: each for i, path in tiffs.items() if path.suffix.lower() in (".tif", ".tiff") and (each := _read(path))}
@@ -33,7 +33,7 @@ def overlapping_footprints(images: Sequence[ImageFile]) -> list[Match]:
     at, systems = list(found), [system for system, _ in found.values()]
     shapes = [shapely.MultiPoint(points).convex_hull for _, points in found.values()]
     pairs = shapely.STRtree(shapes).query(shapes, predicate="intersects")
-    return [Match(at[a], at[b]) for a, b in pairs[:, pairs[0] < pairs[1]].T.tolist() if systems[a] == systems[b]]
+    return [(at[a], at[b]) for a, b in pairs[:, pairs[0] < pairs[1]].T.tolist() if systems[a] == systems[b]]
 
 
 def _read(path: Path) -> tuple[int | str, NDArray] | None:

@@ -24,6 +24,7 @@ Pair = tuple[int, int, bool]  # Two positions, and whether one of the images is 
 _SEARCHES = 3
 _WAVES = 16  # Pairs are verified in this many parts, so that each part can leave out what the others have shown.
 _LARGE_GROUP = 3  # From this size, a feature's nearest neighbours may all lie in its own group, and hide other matches.
+_HUGE_GROUP = 150
 _LOWE_RATIO = 0.85
 _RANSAC_TOLERANCE = 2.0  # In the keypoints' units.
 _FEW_INLIERS, _SOME_INLIERS, _MANY_INLIERS = 5, 7, 20
@@ -70,13 +71,16 @@ def same_pixels(
         for wave in range(_WAVES):
             on_progress("Comparing images", wave, _WAVES)
             joined = np.arange(len(images)) if known is None else group_numbers(len(images), [*known, *matches])
-            found = _verify(images, [pair for pair in pairs[wave::_WAVES] if joined[pair[0]] != joined[pair[1]]])
+            found = verify(images, [pair for pair in pairs[wave::_WAVES] if joined[pair[0]] != joined[pair[1]]])
             matches |= {(match.first, match.second): match for match in found}
         on_progress("Comparing images", _WAVES, _WAVES)
         earlier, groups = groups, group_numbers(len(images), [*(known or ()), *matches])
         if np.array_equal(earlier, groups):
             break
-        searched = np.flatnonzero(np.bincount(groups)[groups] >= _LARGE_GROUP)
+        sizes = np.bincount(groups)[groups]
+        # In a huge group, as of a video, most places are seen many times. So each later search takes half of it.
+        is_resting = (sizes > _HUGE_GROUP) & (np.arange(len(images)) % 2 == seed % 2) & (known is not None)
+        searched = np.flatnonzero((sizes >= _LARGE_GROUP) & ~is_resting)
     return [matches[pair] for pair in sorted(matches)]
 
 
@@ -88,7 +92,7 @@ def matches_across(images: Sequence[ImageFile], groups: Indices, on_progress: On
         on_progress("Comparing images", wave, _WAVES)
         seen = {(a, groups[b]) for first, second, _ in matches for a, b in ((first, second), (second, first))}
         new = [pair for pair in pairs[wave::_WAVES] if {(pair[0], groups[pair[1]]), (pair[1], groups[pair[0]])} - seen]
-        matches += _verify(images, new)
+        matches += verify(images, new)
     on_progress("Comparing images", _WAVES, _WAVES)
     return matches
 
@@ -104,7 +108,8 @@ def _candidates(
     return {(at[first], at[second], bool(mirrored)) for first, second, mirrored in rows}
 
 
-def _verify(images: Sequence[ImageFile], pairs: Sequence[Pair]) -> list[Match]:
+def verify(images: Sequence[ImageFile], pairs: Sequence[Pair]) -> list[Match]:
+    """Return the pairs that do overlap."""
     return list(filter(None, map_in_threads(lambda pair: _match(images, *pair), pairs, "", silent)))
 
 

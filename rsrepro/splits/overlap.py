@@ -23,7 +23,7 @@ from rsrepro.splits.names import same_source
 from rsrepro.splits.sketches import describe, near_copies
 from rsrepro.splits.split import Split, take_fraction
 from rsrepro.splits.store import verify_content
-from rsrepro.splits.video import Clip, find_clips
+from rsrepro.splits.video import Clip, find_clips, moving_clips
 from rsrepro.utils import OnProgress, silent
 from rsrepro.workspace import Workspace
 
@@ -36,7 +36,7 @@ class Evidence:
     """What ties a list of images together, by their positions in it."""
 
     samples: Sequence[Sample]
-    links: Sequence[Link] = ()  # From names, and from the user.
+    links: Sequence[Link] = ()  # From names, footprints and the user.
     matches: Sequence[Match] = ()
     clips: Sequence[Clip] = ()
     stretches: Sequence[Link] = ()  # Of the clips that were cut.
@@ -76,15 +76,15 @@ def find_overlap(
         distinct, place = [images[each] for each in at], {samples[each].sha256: i for i, each in enumerate(at)}
         sketches = describe(distinct, on_progress)
         places = [place[sample.sha256] for sample in samples]
-        evidence = Evidence(samples, matches=overlapping_footprints(images))
+        evidence = Evidence(samples, overlapping_footprints(images))
         if by_name:
             links = same_source(samples, lambda position: images[position].features().thumbnail())
-            evidence = replace(evidence, links=links, clips=find_clips(samples, sketches[places]))
+            evidence = replace(evidence, links=[*evidence.links, *links], clips=find_clips(samples, sketches[places]))
         joined = [[places[position] for position in link] for link in evidence.overlapping]
         found = same_pixels(distinct, on_progress, joined if only_groups else None)
         groups = group_numbers(len(at), [*joined, *(match[:2] for match in found)] if only_groups else [])
         found += near_copies(distinct, sketches, groups)
-    return replace(evidence, matches=[*evidence.matches, *_at_positions(found, at)])
+    return replace(evidence, matches=_at_positions(found, at))
 
 
 def cut_clips(
@@ -94,6 +94,10 @@ def cut_clips(
 
     A fixed camera's clip stays whole unless its names call it a video, since time does little to change its images.
     """
+    moving = moving_clips(images, largest)
+    in_moving = {position for clip in moving for position in chain(*clip.frames)}
+    others = [clip for clip in evidence.clips if in_moving.isdisjoint(chain(*clip.frames))]
+    evidence = replace(evidence, clips=[*others, *moving])
     groups = evidence.groups
     clips = [clip for clip in evidence.clips if np.count_nonzero(groups == groups[clip.frames[0][0]]) > largest]
 

@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rsrepro.datasets.record import Sample
-from rsrepro.splits.features import Bytes
+from rsrepro.splits.features import Bytes, ImageFile
 from rsrepro.splits.groups import Link
+from rsrepro.splits.matching import verify
 from rsrepro.splits.names import MAX_SCENE_SHARE, source_names
 from rsrepro.splits.sketches import SKETCH_PX
 
@@ -21,9 +22,10 @@ Frame = list[int]  # The positions of an image and of its augmented copies.
 _VIDEO_FILE = re.compile(r".*[._ -](mp4|mov|avi|mkv|webm|m4v|mpe?g|wmv|mts)(?=[^a-z].*\d|\d)")
 _VIDEO_WORD = re.compile(r"(?<![a-z])(frame|video|vid|clip)(?![a-z])")
 _LAST_NUMBER = re.compile(r"\d+(?=\D*$)")
-_LEAST_CORRELATION = 0.6
 _OTHERS_COMPARED, _FRAMES_NEARBY = 200, 10
-_CLOSEST, _CLOSE = 0.05, 0.25  # The shares of unrelated images that may be more like a frame than its neighbour is.
+# The share of far images that may be more like a frame than its neighbour is, and the neighbour's least correlation.
+_ALIKE, _CLOSE = (0.05, 0.6), (0.25, 0.3)
+_PAIRS_TRIED = 20
 _WINDOW = 5  # A run of frames goes on while most of this many neighbours are alike.
 
 
@@ -74,6 +76,18 @@ def find_clips(samples: Sequence[Sample], sketches: Bytes) -> list[Clip]:
     return clips + [Clip(run, is_named=False) for run in _runs(frames, continues)]
 
 
+def moving_clips(images: Sequence[ImageFile], least_frames: float) -> list[Clip]:
+    """Find long series in which most files overlap the next. A camera may move too fast for them to look alike."""
+    clips = []
+    for name, frames in _numbered_series([image.sample for image in images]).items():
+        if len(frames) > max(least_frames, _WINDOW):
+            pairs = [(a[0], b[0], False) for a, b in pairwise(frames)][:: len(frames) // _PAIRS_TRIED + 1]
+            if 2 * len(verify(images, pairs)) > len(pairs):
+                is_named = _VIDEO_FILE.match(f"{name[1]}-0") or _VIDEO_WORD.search("/".join(name))
+                clips.append(Clip(frames, bool(is_named)))
+    return clips
+
+
 def _numbered_series(samples: Sequence[Sample]) -> dict[tuple[str, str], list[Frame]]:
     """Put the frames in the natural order of their names, by their folder and by their name less its last number."""
     names = source_names(samples)
@@ -122,7 +136,8 @@ def _likeness(sketches: Bytes) -> NDArray[np.bool_]:
         rank = (closer.sum(axis=1) + 0.1) / (is_far.sum(axis=1) + 0.1)
         block -= block.mean(axis=1, keepdims=True)
         block /= np.linalg.norm(block, axis=1, keepdims=True) + 1
-        found[:, at] = (rank <= _CLOSEST) & ((ours * nexts).sum(axis=1) >= _LEAST_CORRELATION), rank <= _CLOSE
+        correlation = (ours * nexts).sum(axis=1)
+        found[:, at] = [(rank <= share) & (correlation >= least) for share, least in (_ALIKE, _CLOSE)]
     return found
 
 

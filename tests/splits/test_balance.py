@@ -115,3 +115,13 @@ def test_three_subsets_reach_the_limit_with_groups():
     assert np.bincount(subsets).tolist() == [480, 60, 60]
     for number, share in enumerate((0.8, 0.1, 0.1)):
         assert np.abs(objects[subsets == number].sum(axis=0) - share * objects.sum(axis=0)).max() <= 2 / 3
+
+
+def test_many_classes_take_a_bounded_number_of_steps_and_report_them():
+    random = np.random.RandomState(0)
+    objects = np.array([np.bincount(random.randint(800, size=60), minlength=800) for _ in range(200)])
+    steps = []
+    subsets = divide(objects, np.arange(200), (7, 3), 96, lambda task, done, total: steps.append(done))
+    assert 0 < max(steps) < 600
+    assert np.bincount(subsets).tolist() == [140, 60]
+    assert objects[subsets == 1].sum(axis=0).all()

@@ -1,6 +1,9 @@
+from pathlib import Path
+
 import cv2
 import numpy as np
 import pytest
+import tifffile
 
 from rsrepro.datasets.record import Sample
 from rsrepro.datasets.synthetic import write_scenes
@@ -99,6 +102,9 @@ def test_watermarks_borders_and_like_objects_join_nothing(tmp_path, workspace):
         ("a a_aug3", True),
         ("a_x0_y0 a_x512_y0", True),
         ("a_0_0 a_0_1", True),
+        ("a_0_00000 a_0_00001", False),
+        ("a_0_0 a_0_1 a_0_2 a_0_3 a_0_4 a_0_5", False),
+        ("a_1_60_90_130 a_1_60_90_131 a_1_60_90_132", False),
         ("aircraft_1 aircraft_2", False),
         ("DJI_20200101_0001 DJI_20200101_0002", False),
         ("positive/001 negative/001", False),
@@ -117,3 +123,81 @@ def test_many_numbered_copies_are_a_collection_unless_their_original_is_there():
     names = [f"{name}_rot_{number}" for name in "abcd" for number in range(60)] + ["a"]
     samples = [Sample(f"{name}.jpg", 9, 9, None, None, "") for name in names]
     assert same_source(samples) == [[*range(60), 240]]
+
+
+def grouped_names(workspace, source, name="mine", **options):
+    """The stems of each group of more than one image."""
+    split = make_split(workspace, name, source, **options).split
+    groups = {}
+    for sample in split.samples:
+        groups.setdefault(split.groups[sample], set()).add(Path(sample.path).stem)
+    return sorted(sorted(group) for group in groups.values() if len(group) > 1)
+
+
+def write_named(folder, images, suffix=".png"):
+    for name, image in images.items():
+        put(folder / f"images/{name}{suffix}", cv2.imencode(suffix, image)[1].tobytes())
+        put(folder / f"labels/{name}.txt", "0 0.5 0.5 0.2 0.2\n")
+    put(folder / "classes.txt", "ship\n")
+    return folder
+
+
+def test_one_name_that_ends_in_zeros_makes_no_grid_of_a_counter():
+    names = [f"{i % 2}_{60 + 10 * (i % 9)}_30_{i // 30}_{i}" for i in range(60)]
+    links = same_source([Sample(f"{name}.jpg", 9, 9, None, None, "") for name in names])
+    assert sum(map(len, links)) <= 4  # Only the names that share the first one's prefix could be its tiles.
+
+
+@pytest.mark.parametrize("are_tiles", [True, False])
+def test_names_of_a_grid_hold_only_if_the_pixels_continue(tmp_path, workspace, are_tiles):
+    images = {}
+    for scene, row, column in np.ndindex(6, 2, 2):
+        whole = cv2.GaussianBlur(ground(scene if are_tiles else [scene, row, column]), (0, 0), 1.5)
+        images[f"s{scene}_{row}_{column}"] = whole[100 * row :, 100 * column :][:100, :100]
+    assert list(map(len, grouped_names(workspace, write_named(tmp_path / "d", images)))) == [4] * 6 * are_tiles
+
+
+def test_near_copies_without_features_stay_together_and_blanks_do_not(tmp_path, workspace):
+    def calm_sea(n):
+        sea = cv2.resize(np.random.default_rng(n).uniform(55, 65, (3, 3)), (240, 240), interpolation=cv2.INTER_CUBIC)
+        return cv2.rectangle(sea.astype(np.uint8), (30 + 20 * n, 150 - 9 * n, 14, 5), 200, -1)
+
+    images = {f"sea{'abcdefgh'[n]}": calm_sea(n) for n in range(8)}
+    noisy = (calm_sea(2) * 1.1 + np.random.default_rng(0).normal(0, 2, (240, 240))).astype(np.uint8)
+    images |= {
+        "x": cv2.resize(calm_sea(0), (160, 160), interpolation=cv2.INTER_AREA),
+        "y": calm_sea(1)[::-1],
+        "z": noisy,
+    }
+    images |= {f"blank{'abc'[n]}": np.full((240, 240 + n), 60, np.uint8) for n in range(3)}
+    expected = [["seaa", "x"], ["seab", "y"], ["seac", "z"]]
+    assert grouped_names(workspace, write_named(tmp_path / "d", images, ".jpg")) == expected
+
+
+def test_geotiffs_whose_footprints_overlap_stay_together(tmp_path, workspace):
+    places = {
+        "a": (32633, 500_000, 5_000_000, 10),
+        "a-later": (32633, 500_300, 5_000_200, 10),
+        "a-in-degrees": (4326, 15.001, 45.1530, 0.00005),
+        "touching-a": (32633, 500_000, 4_999_360, 10),
+        "other-zone": (32634, 500_000, 5_000_000, 10),
+        **{f"far-{'abcde'[n]}": (32633, 600_000 + 5_000 * n, 5_000_000, 10) for n in range(5)},
+    }
+    for seed, (name, (code, x, y, step)) in enumerate(places.items()):
+        keys = (1, 1, 0, 2, 1024, 0, 1, 2 if code == 4326 else 1, 2048 if code == 4326 else 3072, 0, 1, code)
+        tags = [(33550, "d", 3, (step, step, 0)), (33922, "d", 6, (0, 0, 0, x, y, 0)), (34735, "H", 12, keys)]
+        put(tmp_path / f"d/labels/{name}.txt", "0 0.5 0.5 0.2 0.2\n")
+        tifffile.imwrite(put(tmp_path / f"d/images/{name}.tif", b""), ground(seed)[:64, :64], extratags=tags)
+    put(tmp_path / "d/classes.txt", "ship\n")
+    assert grouped_names(workspace, tmp_path / "d") == [["a", "a-in-degrees", "a-later"]]
+
+
+@pytest.mark.parametrize(
+    ("dataset", "oriented", "expected"),
+    [("nwpu", False, "2845f4738be4e6e1"), ("ssdd", False, "c09b6a354cf30342"), ("ssdd", True, "1b642ec7b949a9c9")],
+)
+def test_published_datasets_have_one_default_split_and_need_no_search(
+    real_data, workspace, dataset, oriented, expected
+):
+    assert make_split(workspace, dataset, real_data, oriented=oriented).info.id == expected
+    assert not list(workspace.cache.glob("features-*"))
