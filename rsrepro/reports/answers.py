@@ -9,6 +9,7 @@ from rsrepro.reports.gains import gain_over, once
 from rsrepro.reports.power import Noise, outlook
 from rsrepro.reports.statistics import FEWEST_SEEDS, LEVEL, Answer, Estimate, Interval, does_it_help
 from rsrepro.runs.tries import change_id, recipe_id, tried_rows
+from rsrepro.splits.scenes import FEW_SCENES
 from rsrepro.utils import counted
 
 
@@ -35,8 +36,8 @@ def judge(experiment: Experiment, model: str, baseline: str, dataset: str, metri
         return judgement
     family, change = _family(experiment, dataset), _change(experiment, model, baseline, dataset)
     caveats = list(judgement.caveats)
-    if family.is_confirmation:
-        caveats.append(f"This is a confirmation, on seeds that had no part in its choice. {family.how_chosen(change)}")
+    if chosen := family.how_chosen(change):
+        caveats.append(f"This is a confirmation on new seeds. {chosen}" if family.purpose == "confirm" else chosen)
     if experiment.protocol == "paper":
         strict = _answer(_under_strict(experiment), model, baseline, dataset, metric).answer
         if strict not in (None, judgement.answer):
@@ -51,6 +52,8 @@ def judge(experiment: Experiment, model: str, baseline: str, dataset: str, metri
     )
     found = outlook(Noise.of([gain]), experiment.splits[dataset], gain.seeds, family.tests(change), *looks)
     advice = f"The smallest gain that this design would probably find is {found.points} points. {found.advice}"
+    if gain.scenes < FEW_SCENES:
+        advice = f"Only about {gain.scenes} scenes carry the score. {advice}"
     return replace(judgement, needs=found.best, advice=advice)
 
 
@@ -60,9 +63,9 @@ def tries_note(experiment: Experiment, dataset: str) -> str:
     if not family.shown:
         return ""
     in_all = f"{counted(family.tried_on_dataset, 'change')} {'was' if family.tried_on_dataset == 1 else 'were'} tried"
-    if family.is_screen or family.changes == family.tried_on_dataset == 1:
+    if family.purpose == "screen" or family.changes == family.tried_on_dataset == 1:
         return f"In all, {in_all} on {label}."
-    if family.is_confirmation:
+    if family.purpose == "confirm":
         return f"In all, {in_all} on {label}. The answers allow for {counted(family.claims, 'confirmation')}."
     allowed = f"The answers allow for {counted(family.claims, 'claim')} with this recipe and these seeds"
     if others := family.changes - family.claims:
@@ -133,7 +136,8 @@ def _family(experiment: Experiment, dataset: str) -> Family:
         change = _change(experiment, model, baseline, dataset)
         shown[change] = shown.get(change, False) or is_claim
     seeds = {seed for (_, name), row in experiment.rows.items() if name == dataset for seed in row.finished_seeds}
-    return Family(experiment.tries, experiment.splits[dataset], recipe_id(experiment.recipe), frozenset(seeds), shown)
+    split, recipe = experiment.splits[dataset], recipe_id(experiment.recipe)
+    return Family(experiment.tries, split, recipe, frozenset(seeds), shown, experiment.purpose)
 
 
 @once
@@ -182,7 +186,7 @@ def _instability(runs: RowRuns) -> str:
 
 def _why_no_answer(experiment: Experiment, model: str, baseline: str, dataset: str, gain: Estimate | None) -> str:
     """Say, as a clause, why we cannot tell whether a stable row helps. It is empty where we can."""
-    if _family(experiment, dataset).is_screen:
+    if experiment.purpose == "screen":
         return "a screen only ranks its candidates"
     if unstable := _instability(experiment.runs(baseline, dataset)):
         return f"{experiment.name(baseline)} is unstable ({unstable})"

@@ -7,6 +7,7 @@ from functools import cached_property
 from rsrepro.reports.statistics import FEWEST_SEEDS, holm, look_share
 from rsrepro.runs.tries import Try
 from rsrepro.splits.info import SplitInfo
+from rsrepro.studies.request import Purpose
 from rsrepro.utils import counted
 
 Change = tuple[str, str]
@@ -27,15 +28,7 @@ class Family:
     recipe: str
     seeds: frozenset[int]
     shown: Mapping[Change, bool]
-
-    @property
-    def is_screen(self) -> bool:
-        return {each.purpose for each in self._on_these_seeds} == {"screen"}
-
-    @cached_property
-    def is_confirmation(self) -> bool:
-        kept = {seed for each in self._on_these_seeds if each.purpose == "confirm" for seed in each.seeds}
-        return bool(kept) and self.seeds <= kept
+    purpose: Purpose = "test"
 
     @property
     def claims(self) -> int:
@@ -73,13 +66,14 @@ class Family:
         return look_share(max(len(self._looks(change)), 1))
 
     def how_chosen(self, change: Change) -> str:
-        """Say, for a confirmed row, whether the images that score it had a part in choosing it."""
-        before = [each for each in self._on_this_dataset if each.purpose != "confirm"]
+        """Say whether the images that score a row had a part in choosing it, if it was confirmed or screened."""
+        earlier = ("test", "screen") if self.purpose == "confirm" else ("screen",)
+        before = [each for each in self._on_this_dataset if each.purpose in earlier]
         own = [each for each in before if each.model == change[0]]
         on_split = [each for each in own if each.split_id == self.split.id]
         among = counted(len({each.model for each in before}), "change")
         if not own:
-            return "This workspace had not scored it on these images before."
+            return "This workspace had not scored it on these images before." if self.purpose == "confirm" else ""
         if not on_split:
             return f"It was chosen among {among} on another split of this dataset, which may share these images."
         if self.split.test_images and all(each.purpose == "screen" for each in on_split):
@@ -121,7 +115,7 @@ class Family:
         members: dict[tuple[Change, int | None], bool] = {}
         for each in self._alike:
             is_here = not self.seeds.isdisjoint(each.seeds)
-            if each.is_scored and (is_here or (self.is_confirmation and each.purpose == "confirm")):
+            if each.is_scored and (is_here or self.purpose == each.purpose == "confirm"):
                 # The first try decides: a row that becomes a claim once its score is known was chosen from all rows.
                 key = (each.model, each.baseline), None if is_here else min(each.seeds)
                 members.setdefault(key, each.is_claim or each.purpose != "test")

@@ -89,11 +89,11 @@ def what_it_can_find(workspace: Workspace, request: Request) -> list[str]:
     planned = list(tries_of(workspace, request))
     for dataset, split in request.splits.items():
         own = [each for each in planned if each.split_id == split.id]
-        if not own or own[0].purpose == "screen" or not (found := _earlier_noise(workspace, request, dataset)):
+        if not own or request.purpose == "screen" or not (found := _earlier_noise(workspace, request, dataset)):
             continue
         noise, runs, knows_sample = found
         own = [each.model_copy(update={"is_scored": True}) for each in own]
-        family = Family([*tries, *own], split, recipe_id(request.recipe), frozenset(request.seeds), {})
+        family = Family([*tries, *own], split, recipe_id(request.recipe), frozenset(request.seeds), {}, request.purpose)
         first = next((each for each in own if each.is_claim), own[0])
         change, seeds = (first.model, first.baseline), max(len(request.seeds), FEWEST_SEEDS)
         tests, look = family.tests(change), family.look_share(change, request.seeds)

@@ -100,7 +100,9 @@ def _made(run: RunFolder, weights: Weights) -> bool:
 def _earlier_splits(workspace: Workspace, weights: Weights) -> Iterator[Split]:
     for spec in filter(None, (source.spec() for source in _sources(workspace, weights))):
         with suppress(UserError):  # As in a results-only workspace.
-            yield take_fraction(load_split(workspace, spec.split_id), spec.recipe.fraction)
+            yield take_fraction(
+                load_split(workspace, spec.split_id), spec.recipe.train_fraction or spec.recipe.fraction
+            )
 
 
 def _listed_images(workspace: Workspace, weights: Weights) -> set[str]:

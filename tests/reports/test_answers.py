@@ -145,7 +145,7 @@ def test_a_screen_gives_no_answer_and_the_report_counts_its_tries(workspace):
         workspace, f"modules: {MODULES}\ndesign: one-at-a-time", name="ideas", purpose="screen", seeds=range(5)
     )
     assert {each.answer for each in rows.values()} == {None}
-    study(workspace, "modules: [se]")
+    assert "chosen among 4 changes on the images" in study(workspace, "modules: [se]")["se"].caveats[0]
     note = tries_note(experiment_of(workspace, request_for(workspace, "modules: [se]")), "nwpu")
     assert "4 changes were tried" in note and "1 claim " in note
 
