@@ -69,9 +69,10 @@ def test_one_long_video_is_cut_into_stretches_and_its_cuts_count_as_overlap(tmp_
 def test_a_moving_camera_is_cut_although_pixels_join_all_its_frames(tmp_path, workspace):
     strip = np.hstack([ground(seed)[:96] for seed in range(8)])
     source = write_named(tmp_path / "d", {f"{n:03}": strip[:, 24 * n :][:, :96] for n in range(60)})
-    info = make_split(workspace, "mine", source).info
-    assert (info.cut_clips, info.val_images) == (1, 18)
-    assert info.overlap.val_images > 4  # More than the frames beside the cuts.
+    split = make_split(workspace, "mine", source).split
+    assert (split.info.cut_clips, len(split.val)) == (1, 18)
+    beside = beside_training(split, {f"images/{n:03}.png": (0, n) for n in range(60)})
+    assert beside < split.info.overlap.val_images <= 3 * beside  # A frame overlaps the next three.
 
 
 @pytest.fixture
