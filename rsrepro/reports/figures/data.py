@@ -108,7 +108,7 @@ def gains(data: FigureData, table: Table) -> PrintedFigure:
         raise _no_gains(data, baseline)
     labels = [experiment.name(each.model) for each in by_metric["map50"]]
     panels = {
-        f"Gain in {formatting.METRICS[metric]} (percentage points)": [
+        f"Gain in {formatting.METRICS[metric]} (points)": [
             plots.Gain.of(each.gain, each.published_gain, _remark(each)) for each in column
         ]
         for metric, column in by_metric.items()
@@ -122,7 +122,11 @@ def gains(data: FigureData, table: Table) -> PrintedFigure:
     if any(each.gain and each.gain.interval is None for each in comparisons):
         text += " A gain from one seed, or with no spread, has no interval."
     if reasons := [*{each.why_no_answer or each.why_no_verdict for each in comparisons} - {""}]:
-        text += f" No verdict: {reasons[0]}." if len(reasons) == 1 else " The tables say why some have no verdict."
+        text += (
+            f" No answer or verdict: {reasons[0]}."
+            if len(reasons) == 1
+            else " The tables say why some have no verdict."
+        )
     return PrintedFigure(data.caption(text), partial(plots.forest_plot, labels, panels, experiment.study.worthwhile))
 
 

@@ -108,7 +108,10 @@ def precision_recall_plot(labels: Sequence[str], panels: Mapping[str, Sequence[N
 
 def forest_plot(labels: Sequence[str], panels: Mapping[str, Sequence[Gain]], worthwhile: float) -> Figure:
     """Plot a panel per metric, with a gain for each label. Gains within ± `worthwhile` lie in a shaded band."""
-    rows = len(panels) if len(labels) <= 16 else 1
+    remarks = [gain.remark for gains in panels.values() for gain in gains]
+    is_wordy = max(map(len, labels)) + 2 * max(map(len, remarks)) > 70  # Side by side, the panels would be too narrow.
+    rows = len(panels) if is_wordy and len(labels) <= 16 else 1
+    ours = "Ours" if any(gain.published is not None for gains in panels.values() for gain in gains) else "Gain"
     figure = style.canvas(0.4 + rows * (0.55 + 0.21 * len(labels)))
     grid = figure.subplots(rows, len(panels) // rows, sharey=True, squeeze=False)
     font_size = style.row_font_size(len(labels), 7.5)
@@ -116,7 +119,7 @@ def forest_plot(labels: Sequence[str], panels: Mapping[str, Sequence[Gain]], wor
     for axes, (name, gains) in zip(grid.flat, panels.items(), strict=True):
         for row, gain in enumerate(gains):
             if gain.ours is not None:
-                (keys["Ours"],) = axes.plot(gain.ours, row, **_OURS)
+                (keys[ours],) = axes.plot(gain.ours, row, **_OURS)
             for key, ends in zip(_INTERVALS, (gain.interval, gain.new_images_interval), strict=True):
                 if ends is not None:
                     (keys[key],) = axes.plot(ends, [row, row], **_INTERVALS[key])

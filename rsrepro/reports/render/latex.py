@@ -14,6 +14,7 @@ from rsrepro.reports.render.table import Cell, Chapter, PrintedTable, with_refer
 
 # The narrowest column and text block of the standard classes, and the text blocks of two-column articles.
 _COLUMN_PT, _TEXT_PT, _WIDE_TEXTS_PT = 220, 345, (452, 468, 505)
+_MOST_IN_A_COLUMN = 7  # No table with more columns fits, so that is not tried.
 _LINE_PT = 9.6
 _LINES_PER_FLOAT = 50
 """A float cannot break across pages, so a longer table continues in further floats."""
@@ -106,9 +107,10 @@ def escape(text: str, chapter: Chapter | None = None) -> str:
 
 def latex_table(table: PrintedTable, chapter: Chapter) -> str:
     """Write a table's floats. Where a wider page needs fewer panels, it gets a layout of its own."""
-    writer = _Writer(table, chapter)
     narrow = panels(table, _TEXT_PT)
-    lines = writer.floats(narrow)
+    if len(narrow) == 1 and len(table.columns) <= _MOST_IN_A_COLUMN and len(column := panels(table, _COLUMN_PT)) == 1:
+        narrow = column
+    lines = _Writer.of(table, chapter, narrow).floats()
     wider = (panels(table, width) for width in _WIDE_TEXTS_PT if len(narrow) > 1)
     if wide := next((layout for layout in wider if len(layout) < len(narrow)), None):
         lines = [
@@ -116,7 +118,7 @@ def latex_table(table: PrintedTable, chapter: Chapter) -> str:
             rf"\ifdim\textwidth<{math.ceil(max(panel.width for panel in wide) - 1e-6)}pt",
             *lines,
             r"\else",
-            *writer.floats(wide),
+            *_Writer.of(table, chapter, wide).floats(),
             r"\fi",
         ]
     return "".join(f"{line}\n" for line in lines)
@@ -145,12 +147,18 @@ class _Writer:
 
     table: PrintedTable
     chapter: Chapter
+    layout: Sequence[Panel]
+    width: float  # Of the narrowest column or page that it is meant for.
 
-    def floats(self, layout: Sequence[Panel]) -> list[str]:
+    @classmethod
+    def of(cls, table: PrintedTable, chapter: Chapter, layout: Sequence[Panel]) -> "_Writer":
+        widest = max(panel.width for panel in layout)
+        fits_column = len(layout) == 1 and widest <= _COLUMN_PT + 1e-6
+        return cls(table, chapter, layout, _COLUMN_PT if fits_column else max(_TEXT_PT, widest))
+
+    def floats(self) -> list[str]:
         """Write the panels and then the notes, in as many floats as they need."""
-        fits_column = len(layout) == 1 and layout[0].width <= _COLUMN_PT
-        width = _COLUMN_PT if fits_column else max(_TEXT_PT, *(panel.width for panel in layout))
-        notes = []
+        width, notes = self.width, []
         for note in self.table.notes_below:
             for mark, text in note:
                 source = (_raised(mark) + r"\," if mark else "") + self._text(text, _COLUMN_PT)
@@ -158,9 +166,9 @@ class _Writer:
             notes[-1].source[-1] += r"\par"
         beside_rows, *overflow = map(_joined, _pages(notes, _LINES_PER_FLOAT / 2))  # Notes alone make a poor float.
         room = _LINES_PER_FLOAT - beside_rows.height
-        *earlier, last = (block for panel in layout for block in self._tabulars(panel, width, room))
+        *earlier, last = (block for panel in self.layout for block in self._tabulars(panel, room))
         blocks = [*earlier, _joined([last, beside_rows]), *overflow]
-        environment = "table" if fits_column else "table*"
+        environment = "table" if width == _COLUMN_PT else "table*"
         caption = rf"\caption{{{escape(self.table.caption)}}}\label{{{self.chapter.label(self.table)}}}"
         lines = []
         for page in _pages(blocks, _LINES_PER_FLOAT):
@@ -175,7 +183,7 @@ class _Writer:
             caption = rf"\addtocounter{{table}}{{-1}}\caption[]{{{escape(self.table.title)} (continued).}}"
         return lines
 
-    def _tabulars(self, panel: Panel, width: float, room: float) -> Iterator[_Block]:
+    def _tabulars(self, panel: Panel, room: float) -> Iterator[_Block]:
         """Yield a panel whole if it fits `room` lines, and otherwise in pieces that repeat its headings."""
         head = self._head(panel)
         room -= head.height
@@ -187,7 +195,7 @@ class _Writer:
                 # Without a width of its own, a long heading wraps and leaves the columns alone.
                 box = rf"\rlap{{\parbox[t]{{\linewidth}}{{\raggedright {heading}\strut}}}}"
                 top.source.append(rf"\multicolumn{{{len(panel.widths)}}}{{@{{}}l}}{{{box}}} \\")
-                top = _Block(top.source, top.height + _lines(text_width(section.heading), width))
+                top = _Block(top.source, top.height + _lines(text_width(section.heading), self.width))
             rows = [self._row(panel, row) for row in section.rows]
             pieces += [_joined([top, *page]) for page in _pages(rows, room - top.height)]
         for page in _pages(pieces, room):
@@ -221,7 +229,7 @@ class _Writer:
         return _Block([*source, " & ".join(titles) + r" \\"], height)
 
     def _heading(self, text: str, width: float, align: str) -> str:
-        return _wrapped(self._text(text, width), text_width(text), width, align, "b")
+        return self._wrapped(self._text(text, width), text_width(text), width, align, "b")
 
     def _row(self, panel: Panel, row: Sequence[Cell]) -> _Block:
         texts, height = [], 1
@@ -235,9 +243,15 @@ class _Writer:
                 mark = _raised(self.table.mark(cell))
                 text += mark if column.align == "left" else rf"\rlap{{{mark}}}"  # The digits stay in line.
             natural = cell_width(self.table, cell, with_mark=column.align == "left")
-            texts.append(_wrapped(text, natural, width, column.align, "t"))
+            texts.append(self._wrapped(text, natural, width, column.align, "t"))
             height = max(height, _lines(natural, width))
         return _Block([" & ".join(texts) + r" \\"], height)
+
+    def _wrapped(self, source: str, natural: float, width: float, align: str, position: str) -> str:
+        """Put a text in a box of `width`, if its natural width is greater. The box grows with a wider page."""
+        if _lines(natural, width) == 1:
+            return source
+        return rf"\parbox[{position}]{{{width / self.width:.4f}\linewidth}}{{{_RAGGED[align]} {source}\strut}}"
 
     def _text(self, text: str, width: float) -> str:
         """Escape a text, and let any word that is wider than `width` break."""
@@ -259,13 +273,6 @@ def _reference(number: str, chapter: Chapter | None) -> str:
         return number and f"Table~{_plain(number)}"
     label = chapter.label(target)
     return rf"\ifcsname r@{label}\endcsname Table~\ref{{{label}}}\else``{escape(target.title)}''\fi{{}}"
-
-
-def _wrapped(source: str, natural: float, width: float, align: str, position: str) -> str:
-    """Put a text in a box of `width`, if its natural width is greater."""
-    if _lines(natural, width) == 1:
-        return source
-    return rf"\parbox[{position}]{{{width:.1f}pt}}{{{_RAGGED[align]} {source}\strut}}"
 
 
 def _lines(natural: float, width: float) -> int:

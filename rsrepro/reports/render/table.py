@@ -188,8 +188,9 @@ class Chapter:
 
     @property
     def tables(self) -> list[PrintedTable]:
-        results = (table for group in self.results for table in group)
-        return [*results, *filter(None, [self.verdicts]), *self.setup]
+        """List the study's own tables first, since those are what a manuscript takes."""
+        subtables = (table for group in self.results for table in group[1:])
+        return [*(group[0] for group in self.results), *filter(None, [self.verdicts]), *subtables, *self.setup]
 
     def table_numbered(self, number: str) -> PrintedTable | None:
         return next((table for table in self.tables if table.number == number), None)

@@ -81,7 +81,10 @@ def verdicts_table(experiment: Experiment, gains: Sequence[Comparison], number: 
 
 def gains_subtable(experiment: Experiment, table: Table, footnotes: Footnotes) -> PrintedTable:
     """Show each row's gain in each metric. Without published figures, the columns that need them are left out."""
-    metrics = sorted((m for m in ACCURACY_METRICS if m in table.columns), key=lambda m: m not in JUDGED_METRICS)
+    wanted = (*JUDGED_METRICS, *(experiment.study.columns or table.columns))
+    metrics = sorted(
+        (m for m in ACCURACY_METRICS if m in table.columns and m in wanted), key=lambda m: m not in JUDGED_METRICS
+    )
     has_published = any(row.published for row in table.rows)
     sections = []
     shown: list[Comparison] = []
@@ -103,7 +106,6 @@ def gains_subtable(experiment: Experiment, table: Table, footnotes: Footnotes) -
         columns += [Column("Score"), Column("Gain"), *tests, _ANSWER_COLUMN]
     notes = [
         f"{cells.MEAN_NOTE} {cells.GAIN_NOTE} {cells.INTERVALS_NOTE}",
-        "The p-values are for seeds + images.",
     ]
     if has_published:
         scale = ", as a fraction" if table.printed_as == "fraction" else ""
@@ -190,12 +192,10 @@ def _verdict_notes(experiment: Experiment, gains: Sequence[Comparison]) -> list[
     """Explain the answers and verdicts that these gains have, and no others."""
     study, notes = experiment.study, []
     if answers := {each.answer for each in gains} - {None}:
-        note = "Answers rest on that interval, with a correction for the changes tried."
+        note = "Answers rest on it, and allow for the changes tried."
         if Answer.NO_WORTHWHILE_EFFECT in answers:
             unit = "point" if study.worthwhile == 1 else "points"
             note += f" No worthwhile effect: it lies within ±{study.worthwhile:g} {unit}."
-        if Answer.UNDECIDED in answers:
-            note += " What an undecided row needs is estimated from its mean and spread so far."
         notes.append(note)
     if not any(each.prediction for each in gains):
         return notes

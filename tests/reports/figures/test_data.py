@@ -73,7 +73,7 @@ def test_the_forest_plot_shows_paired_gains_with_both_intervals_beside_the_publi
         finish(workspace, request, request.run_spec("ffr-yolo", "nwpu", seed), map50=base + gain / 100)
     figures = figures_of(workspace)
     axes = figures["gains-3-nwpu"].plot().axes[0]
-    assert axes.get_xlabel() == "Gain in mAP50 (percentage points)"
+    assert axes.get_xlabel() == "Gain in mAP50 (points)"
     ours, these_images, new_images, published = (list(line.get_xdata()) for line in axes.lines[:4])
     assert ours + published == pytest.approx([2, 5.3])
     assert these_images == pytest.approx([2 - 1.242, 2 + 1.242], abs=1e-3)
