@@ -185,7 +185,7 @@ def own_recipe(experiment: Experiment, model: str) -> str:
     """Say how a row's training differs from the baseline's. It is empty where it does not."""
     own = assignments(experiment.models[model].settings)
     is_swept = any(table.varies and model in (row.model for row in table.rows) for table in experiment.study.tables)
-    says_so = is_swept and len(own) == 1 and experiment.name(model).startswith(own[0].partition("=")[0] + "=")
+    says_so = is_swept and len(own) == 1 and own[0].partition("=")[0].endswith(experiment.name(model).partition("=")[0])
     clauses = [f"trains with {listed(own)}"] if own and not says_so else []
     start = starting_weights(experiment.models[model])
     if start != starting_weights(experiment.models[experiment.study.baseline]):

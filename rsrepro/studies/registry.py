@@ -115,11 +115,12 @@ class ModelRegistry:
 
     def with_setting(self, model: ModelSpec, key: str, text: str) -> ModelSpec:
         """Return a model with one recipe value changed."""
-        if key in model.settings:
-            raise UserError(f"A module of {model.name} sets {key} already.")
         settings = _checked_settings({key: text})
-        name = _tag(key, settings[key])
-        self.custom[name] = RecipeChange(name=name, label=f"{key}={settings[key]}", settings=settings)
+        if settings.keys() & model.settings.keys():
+            raise UserError(f"A module of {model.name} sets {key} already.")
+        (value,) = settings.values()
+        name = _tag(key, value)
+        self.custom[name] = RecipeChange(name=name, label=f"{key}={value}", settings=settings)
         return self.with_modules(model, [name])
 
     def with_option(self, model: ModelSpec, module: str, key: str, value: object) -> ModelSpec:
@@ -207,7 +208,8 @@ def _variant(name: str, of: str, given: GivenModule) -> Variant:
 def _checked_settings(texts: dict[str, str]) -> dict[str, Value]:
     """Check recipe values, and give them their types."""
     recipe = changed(Recipe(), texts)
-    return {key: getattr(recipe, key) for key in texts}
+    # A row's own `fraction` must not cut the scored images, or its gain would compare different ones.
+    return {"train_fraction" if key == "fraction" else key: getattr(recipe, key) for key in texts}
 
 
 def _tag(key: str, value: object) -> str:
