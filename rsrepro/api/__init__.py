@@ -19,6 +19,8 @@ from rsrepro.api._train import (
     plan,
     plan_comparison,
     plan_demo,
+    plan_screen,
+    screen,
     submit,
     train,
 )

@@ -30,6 +30,7 @@ def plan(
     datasets: Sequence[str] = (),
     models: Sequence[str] = (),
     settings: Mapping[str, Value] | None = None,
+    confirm: bool = False,
     workspace: AnyPath | None = None,
 ) -> Request:
     """Decide which runs a study needs, and train nothing.
@@ -42,6 +43,7 @@ def plan(
         datasets: The names of splits. By default they are those of the study's datasets.
         models: Train only these.
         settings: Changes to the recipe, such as {"epochs": 20}.
+        confirm: Train the baseline and `models`, or else the study's claims, on seeds that the split has not seen.
         workspace: By default, $RSREPRO_WORKSPACE or ./rsrepro-work.
 
     Returns:
@@ -49,20 +51,35 @@ def plan(
         control, get their final ids in `train`, which runs the model to see what it reads.
     """
     from rsrepro.runs.requests import stored_runs
+    from rsrepro.runs.stages import plan_confirmation
     from rsrepro.studies.plan import plan
 
     opened = open_workspace(workspace)
-    request = plan(
-        opened,
-        str(paper),
-        ablation=ablation,
-        tables=tables,
-        seeds=seeds,
-        datasets=datasets,
-        models=models,
-        settings=settings,
-    )
+    choices: dict[str, Any] = {"seeds": seeds, "datasets": datasets, "settings": settings}
+    if confirm:
+        request = plan_confirmation(opened, str(paper), models, tables, **choices)
+    else:
+        request = plan(opened, str(paper), ablation=ablation, tables=tables, models=models, **choices)
     return stored_runs(opened).bind(request)
+
+
+def plan_screen(
+    study: AnyPath,
+    *,
+    datasets: Sequence[str] = (),
+    settings: Mapping[str, Value] | None = None,
+    workspace: AnyPath | None = None,
+) -> Request:
+    """Decide which runs the next round of a screen needs. `train` then goes through all its rounds.
+
+    The arguments are as for `plan`.
+    """
+    from rsrepro.runs.requests import stored_runs
+    from rsrepro.runs.stages import next_round, plan_screen
+
+    opened = open_workspace(workspace)
+    request = plan_screen(opened, str(study), datasets=datasets, settings=settings)
+    return next_round(opened, stored_runs(opened).bind(request), retries=True)
 
 
 def plan_comparison(
@@ -72,10 +89,13 @@ def plan_comparison(
     *,
     code: Sequence[AnyPath] = (),
     weights: AnyPath | None = None,
+    fork: AnyPath | None = None,
+    name: str | None = None,
+    confirm: bool = False,
     workspace: AnyPath | None = None,
     **choices: Any,
 ) -> Request:
-    """Decide which runs compare models with a baseline. `choices` are `seeds` and `settings`, as for `plan`.
+    """Decide which runs compare models. `choices` are `seeds` and `settings`, as for `plan`.
 
     Args:
         baseline: A model's name, such as yolo11s, or a model YAML.
@@ -83,15 +103,24 @@ def plan_comparison(
         datasets: The names of splits.
         code: The Python files that hold the YAMLs' own classes.
         weights: A local Ultralytics .pt file, or a run's id, for every row to start from.
+        fork: The fork of Ultralytics that builds the model YAMLs.
+        name: The study's name, and so its folder in the report. By default it is made of the models' names.
+        confirm: Train on seeds that the split has not seen.
         workspace: As for `plan`. The study's file is written there.
     """
+    from rsrepro.runs.requests import stored_runs
+    from rsrepro.runs.stages import plan_confirmation
+    from rsrepro.studies.plan import plan
     from rsrepro.studies.write import write_comparison
 
-    names, datasets = [str(name) for name in (baseline, *as_list(models))], as_list(datasets)
-    _, study = write_comparison(
-        open_workspace(workspace), names, datasets, [Path(file) for file in as_list(code)], weights
-    )
-    return plan(study, datasets=datasets, workspace=workspace, **choices)
+    opened, names = open_workspace(workspace), [str(model) for model in (baseline, *as_list(models))]
+    files, choices["datasets"] = [Path(file) for file in as_list(code)], as_list(datasets)
+    study, path = write_comparison(opened, names, choices["datasets"], files, weights, name=name, fork=fork)
+    if confirm:
+        request = plan_confirmation(opened, str(path), [row.model for row in study.tables[0].rows], (), **choices)
+    else:
+        request = plan(opened, str(path), study=study, **choices)
+    return stored_runs(opened).bind(request)
 
 
 def plan_demo(*, workspace: AnyPath | None = None) -> Request:
@@ -169,6 +198,19 @@ def ablate(
 ) -> LaunchSummary:
     """Train a study's ablations. It is `plan`, which takes the `choices`, and then `train`."""
     return train(plan(paper, workspace=workspace, **choices), options=options, observer=observer, workspace=workspace)
+
+
+def screen(
+    study: AnyPath,
+    *,
+    options: LaunchOptions | None = None,
+    observer: Observer | None = None,
+    workspace: AnyPath | None = None,
+    **choices: Any,
+) -> LaunchSummary:
+    """Rank a study's modules and sweeps. It is `plan_screen` and then `train`, and `report` writes the ranking."""
+    request = plan_screen(study, workspace=workspace, **choices)
+    return train(request, options=options, observer=observer, workspace=workspace)
 
 
 def compare(

@@ -117,9 +117,12 @@ def request_title(request: "Request") -> str:
     splits = ", ".join(split.name for split in request.splits.values())
     fraction = {"fraction": request.recipe.fraction} if request.recipe.fraction < 1 else {}
     overrides = " ".join(f"{key}={value}" for key, value in (request.overrides | fraction).items())
+    most = max((count for counts in request.seed_counts.values() for count in counts.values()), default=None)
+    seeds = counted(most or len(request.seeds), "seed")
     parts = (
         f"{request.study.title} on {splits}",
-        counted(len(request.seeds), "seed"),
+        f"screen, with up to {seeds}" if request.purpose == "screen" else seeds,
+        request.purpose == "confirm" and f"confirming {listed(row.model for row in request.tables[0].rows[1:])}",
         request.only_models and f"only {listed(request.only_models)}",
         overrides,
         request.recipe.amp and "half precision",

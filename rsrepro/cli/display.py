@@ -28,6 +28,7 @@ from rsrepro.launch.workload import schedule_of
 from rsrepro.runs.requests import RunStatus, statuses
 from rsrepro.studies.recipe import differences
 from rsrepro.studies.request import Request, RunSpec
+from rsrepro.studies.screening import seeds_earned
 from rsrepro.utils import counted
 from rsrepro.workspace import Workspace, default_workspace
 
@@ -127,11 +128,15 @@ class Monitor(Observer):
 
 
 def train_here(workspace: Workspace, request: Request, options: LaunchOptions) -> None:
-    """Train on this machine. Return only if every run is final."""
+    """Train on this machine. Return only if every run is final, apart from a screen's failed candidates."""
     with Monitor(workspace) as monitor:
         summary = api.train(request, options=options, observer=monitor, workspace=workspace.root)
     console.print(f"{counted(len(summary.runs), 'run')}: {tally(summary.runs)}.", style="bold")
-    has_failures = any(run.state == "failed" for run in summary.runs)
+    # A screen goes on without a candidate that fails.
+    needed = [
+        run for run in summary.runs if request.purpose != "screen" or run.spec.model.name == request.study.baseline
+    ]
+    has_failures = any(run.state == "failed" for run in needed)
     if summary.was_stopped:
         console.print(f"Stopped{'' if summary.signal else ' at the time limit'}. Run the same command to continue.")
         raise typer.Exit(128 + summary.signal if summary.signal else int(has_failures))
@@ -144,8 +149,14 @@ def dry_run(workspace: Workspace, request: Request, options: LaunchOptions) -> N
     """List the runs, and estimate their time and disk."""
     with Monitor(workspace, lists_runs=True) as monitor:
         estimate = api.estimate(request, options=options, observer=monitor, workspace=workspace.root)
+    from rsrepro.reports.power import what_it_can_find
+
+    for sentence in what_it_can_find(workspace, getattr(monitor, "request", request)):
+        console.print(sentence)
     if not estimate:
         return
+    if request.purpose == "screen":
+        console.print(f"This is the next round. The whole screen has {_screen_size(request)}.")
     if estimate.seconds is None:
         console.print("Time: no step could be timed.")
     else:
@@ -191,6 +202,13 @@ def suggest(purpose: str, command: str, workspace: Workspace) -> None:
     usual = default_workspace().expanduser().resolve()
     elsewhere = [] if workspace.root == usual else ["--workspace", str(workspace.root)]
     console.print(f"{purpose}: {shlex.join(['rsrepro', command, *elsewhere])}")
+
+
+def _screen_size(request: Request) -> str:
+    candidates = len(request.tables[0].rows) - 1
+    alike = {str(number): dict.fromkeys(request.seeds, 0.0) for number in range(candidates)}
+    runs = sum(map(len, seeds_earned(alike, request.seeds).values())) + len(request.seeds)
+    return f"{counted(runs * len(request.splits), 'run')}, with the baseline's"
 
 
 def _list_runs(request: Request, runs: Sequence[RunStatus]) -> None:

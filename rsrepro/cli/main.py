@@ -11,7 +11,7 @@ from rsrepro.cli.data import export, split
 from rsrepro.cli.report import report
 from rsrepro.cli.runs import doctor, merge, status
 from rsrepro.cli.studies import audit, models, new_study
-from rsrepro.cli.train import TrainingCommand, ablate, compare, demo, reproduce
+from rsrepro.cli.train import TrainingCommand, ablate, compare, demo, reproduce, screen
 from rsrepro.cli.trained import evaluate, predict, trust
 from rsrepro.errors import explain
 
@@ -40,6 +40,7 @@ app.command("demo")(demo)
 app.command("doctor")(doctor)
 app.command("split")(split)
 app.command("models")(models)
+app.command("screen")(screen)
 app.command("compare", cls=TrainingCommand)(compare)
 app.command("ablate", cls=TrainingCommand)(ablate)
 app.command("reproduce", cls=TrainingCommand)(reproduce)

@@ -4,7 +4,7 @@ import gc
 import os
 import textwrap
 import webbrowser
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, cast
 
@@ -69,15 +69,18 @@ def print_report(written: "Report") -> None:
         )
         return [Text(line, style) for line in lines]
 
-    above = prose(chapter.title, "bold underline")
+    above = [] if chapter.is_screen else prose(chapter.title, "bold underline")
     for headline in chapter.headlines:
         above += prose(headline.text, "bold") + prose(headline.remarks)
     if not chapter.headlines:
         above += prose(chapter.answer, "bold")
     below = prose(f"{chapter.overview.caveats if chapter.overview else ''} {chapter.progress}", "dim")
     steps = [(TO_FILL, command) for group in chapter.results for command in group[0].commands][:1]
-    for purpose, command in (*chapter.next_steps, *steps):
-        below += [*prose(purpose), Text(f"  {command}")]  # A command is never broken, so that it can be copied.
+    # A command is never broken, so that it can be copied.
+    next_steps = [
+        line for why, command in (*chapter.next_steps, *steps) for line in (*prose(why), Text(f"  {command}"))
+    ]
+    below += [] if chapter.is_screen else next_steps
     for other in others[:_MOST_OTHERS]:
         answers = "; ".join(headline.short for headline in other.headlines) or "no gains yet"
         below += prose(f"Also {other.folder.as_posix()}: {answers}.", indent="  ")
@@ -92,6 +95,9 @@ def print_report(written: "Report") -> None:
         warnings.append(f"The report of an earlier release was replaced. A copy of it is in {_shown(written.backup)}")
     below += [line for warning in warnings for line in prose(warning, "yellow")]
     below += prose(f"Tables and figures: {_shown(_page(written))}")
+    if chapter.is_screen:  # It has a line for every candidate, and ends with its command.
+        above = [line for table in chapter.tables for line in (*prose(table.title, "bold"), *_all_lines(table))] + above
+        below += next_steps
 
     room = _SCREEN_LINES - len(above) - len(below)
     for line in (*above, *(_table_lines(chapter.overview, width, room) if chapter.overview else ()), *below):
@@ -105,6 +111,16 @@ def _page(written: "Report") -> Path:
 
 def _shown(path: Path) -> str:
     return min(os.path.relpath(path), str(path), key=len)
+
+
+def _all_lines(table: PrintedTable) -> Iterator[Text]:
+    rows = [[column.title for column in table.columns], *([one_line(cell.text) for cell in row] for row in table.rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        texts = list(map(Text, row))
+        for text, column, width in zip(texts, table.columns, widths, strict=True):
+            text.align(column.align, width)
+        yield Text(Text(_GAP).join(texts).plain.rstrip())
 
 
 def _table_lines(table: PrintedTable, width: int, room: int) -> list[Text]:

@@ -1,4 +1,4 @@
-"""Define the commands that train: `ablate`, `reproduce` and `compare`, which share the run options, and `demo`."""
+"""Define the commands that train: `screen`, `compare`, `ablate` and `reproduce`, with shared options, and `demo`."""
 
 import inspect
 import re
@@ -52,9 +52,9 @@ def _plan_study(
     *,
     ablation: bool,
     paper: Annotated[str, typer.Option("--study", "--paper", metavar="STUDY", help="A study file, or ffr or haf.")],
-    tables: Annotated[list[str] | None, _option("--table", "N", "Fill only this table. Repeatable.")] = None,
+    tables: Annotated[list[str] | None, _option("--table", "TABLE", "Fill only this table. Repeatable.")] = None,
     datasets: Annotated[
-        list[str] | None, _option("--dataset", "SPLIT", "Repeatable. Default: the paper's datasets that have a split.")
+        list[str] | None, _option("--dataset", "SPLIT", "Repeatable. Default: the study's datasets that have a split.")
     ] = None,
     models: Annotated[list[str] | None, _option("--model", "NAME", "Train only this model. Repeatable.")] = None,
     **shared: Any,
@@ -62,6 +62,30 @@ def _plan_study(
     return api.plan(
         paper, ablation=ablation, tables=tables or (), datasets=datasets or (), models=models or (), **shared
     )
+
+
+def _plan_screen(
+    study: Annotated[str, typer.Option("--study", "--paper", metavar="STUDY", help="A study file, or ffr or haf.")],
+    datasets: Annotated[
+        list[str] | None, _option("--dataset", "SPLIT", "Repeatable. Default: the study's datasets that have a split.")
+    ] = None,
+    **shared: Any,
+) -> "Request":
+    return api.plan_screen(study, datasets=datasets or (), **shared)
+
+
+def _with_seeds(
+    plan: Callable[..., "Request"],
+    seed_count: Annotated[
+        int | None, _option("--seeds", "N", "How many seeds, counting up from 96. Default: 5, or two a fold.")
+    ] = None,
+    named_seeds: Annotated[list[str] | None, _option("--seed", "N...", "These seeds, in place of --seeds.")] = None,
+    confirm: Annotated[
+        bool, typer.Option("--confirm", help="Test the chosen rows on seeds that the split has not seen.")
+    ] = False,
+    **others: Any,
+) -> None:
+    _train(partial(plan, seeds=_seeds(seed_count, named_seeds), confirm=confirm), **others)
 
 
 def _plan_comparison(
@@ -74,17 +98,17 @@ def _plan_comparison(
     weights: Annotated[
         str | None, _option("--weights", "FILE", "Start from a local Ultralytics .pt file, or from a run's id.")
     ] = None,
+    fork: Annotated[Path | None, _option("--fork", "PATH", "The fork of Ultralytics that builds the YAMLs.")] = None,
+    name: Annotated[str | None, _option("--name", "NAME", "Name the study, and so its folder in the report.")] = None,
     **shared: Any,
 ) -> "Request":
-    return api.plan_comparison(baseline, models, datasets, code=code or (), weights=weights, **shared)
+    return api.plan_comparison(
+        baseline, models, datasets, code=code or (), weights=weights, fork=fork, name=name, **shared
+    )
 
 
 def _train(
     plan: Callable[..., "Request"],
-    seed_count: Annotated[
-        int | None, _option("--seeds", "N", "How many seeds, counting up from 96. Default: 5, or two a fold.")
-    ] = None,
-    named_seeds: Annotated[list[str] | None, _option("--seed", "N...", "These seeds, in place of --seeds.")] = None,
     settings: Annotated[
         list[str] | None, _option("--set", "KEY=VALUE", "Change the recipe, as in epochs=20. Repeatable.")
     ] = None,
@@ -100,15 +124,25 @@ def _train(
         if "partition" not in slurm_values:
             raise UserError("The --slurm-* options need --slurm PARTITION.")
         slurm = SlurmOptions(**slurm_values)
-    request = plan(seeds=_seeds(seed_count, named_seeds), settings=parse_settings(settings or ()), workspace=workspace)
+    request = plan(settings=parse_settings(settings or ()), workspace=workspace)
     opened = Workspace.open(workspace)
     if slurm:
         display.on_slurm(opened, request, options, slurm, dry_run=dry_run)
     elif dry_run:
         display.dry_run(opened, request, options)
+    elif request.purpose == "screen":
+        display.train_here(opened, request, options)
+        _show_report(request, workspace)
     else:
         display.train_here(opened, request, options)
         display.suggest("See the tables with", "report", opened)
+
+
+def _show_report(request: "Request", workspace: Path) -> None:
+    with progress_bar() as on_progress:
+        report = api.report(request.paper, workspace=workspace, on_progress=on_progress)
+    console.print()
+    print_report(report)
 
 
 def _given(options: type, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -155,17 +189,19 @@ def _flag_parameters(options: type) -> list[inspect.Parameter]:
 
 def _command(plan: Callable[..., "Request"], description: str, **fixed: object) -> Callable[..., None]:
     """Make a command with the options of `plan`, which say what to train, and then the run options."""
-    own = _parameters(plan, *fixed)
+    own, run = _parameters(plan, *fixed), _train if plan is _plan_screen else _with_seeds
 
     def command(**given: Any) -> None:
-        _train(partial(plan, **fixed, **{each.name: given.pop(each.name) for each in own}), **given)
+        run(partial(plan, **fixed, **{each.name: given.pop(each.name) for each in own}), **given)
 
-    parameters = own + _parameters(_train, "plan") + _flag_parameters(LaunchOptions) + _flag_parameters(SlurmOptions)
+    parameters = [*own, *(_parameters(run, "plan") if run is _with_seeds else ()), *_parameters(_train, "plan")]
+    parameters += _flag_parameters(LaunchOptions) + _flag_parameters(SlurmOptions)
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__, command.__doc__ = {each.name: each.annotation for each in parameters}, description
     return command
 
 
+screen = _command(_plan_screen, "Rank many modules with few runs, to find those worth testing.")
 ablate = _command(_plan_study, "Train a study's ablation tables. Run it again to continue.", ablation=True)
 reproduce = _command(_plan_study, "Train any or all of a paper's tables. Run it again to continue.", ablation=False)
 compare = _command(_plan_comparison, "Train models beside a baseline, with no study file. Run it again to continue.")
@@ -180,9 +216,6 @@ def demo(devices: DevicesOption = None, workspace: WorkspaceOption = DEFAULT_WOR
     (split,) = request.splits.values()
     console.print(f"Drew {split.train_images} scenes for training and {split.val_images} for validation.\n")
     display.train_here(Workspace.open(workspace), request, LaunchOptions(devices=devices or (), workers=0))
-    with progress_bar() as on_progress:
-        report = api.report(request.paper, workspace=workspace, on_progress=on_progress)
-    console.print()
-    print_report(report)
+    _show_report(request, workspace)
     console.print(f"\nTo test a change of your own, start from a copy of {request.paper}")
     console.print("To test a paper's: rsrepro split nwpu, then rsrepro ablate --paper ffr, then rsrepro report")

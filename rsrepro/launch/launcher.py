@@ -2,12 +2,14 @@
 
 import math
 import tempfile
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from rsrepro.catalog.revisions import builder_digest
 from rsrepro.catalog.spec import ModelSpec
@@ -30,6 +32,7 @@ from rsrepro.launch.workload import (
 from rsrepro.runs.fairness import check_fairness
 from rsrepro.runs.folder import FINAL_STATES, list_runs
 from rsrepro.runs.requests import RunStatus, save_request, statuses, stored_runs
+from rsrepro.runs.stages import next_round
 from rsrepro.splits.store import load_split, verify_content
 from rsrepro.studies.request import Request, RunSpec
 from rsrepro.utils import listed
@@ -40,6 +43,8 @@ TIMED_SECONDS = 5.0
 TIMED_STEPS = 2
 VALIDATION_OVER_TRAINING = 1 / 3  # Per image: a forward pass, against one with a backward pass.
 BYTES_PER_DETECTION = 20  # Compressed.
+
+KeyT = TypeVar("KeyT")
 
 _ENGINE = "rsrepro.training.cohort"
 
@@ -86,6 +91,7 @@ class Launcher:
         self._pool = WorkerPool(self._observer.on_note)
         self._lost_gpus: set[str] = set()
         self._tried: set[str] = set()  # The variants that have taken a step already.
+        self._faults: dict[str, str] = {}  # Why a screen's candidate could not, by its variant.
         self._exits = ExitStack()
         self.stop = Stop(self._options.time_limit_seconds)
 
@@ -127,10 +133,16 @@ class Launcher:
     def run(self, request: Request) -> LaunchSummary:
         """Save the request, train what it lacks, and measure sizes and speeds."""
         try:
-            request = self._start(request)
-            unfinished = self.check(request, request.run_specs())
-            save_request(self._workspace, request)
-            self.train(request, unfinished)
+            request, tried = self._start(request), set[str]()
+            while True:  # Only a screen has more than one round.
+                specs = [spec for spec in request.run_specs() if spec.id not in tried]
+                tried.update(spec.id for spec in specs)
+                unfinished = self.check(request, specs)
+                save_request(self._workspace, request)
+                self.train(request, unfinished)
+                if (following := next_round(self._workspace, request)).seed_counts == request.seed_counts:
+                    break
+                self._observer.on_start(request := following, self.devices)
             if any(folder.state() == "running" for folder in list_runs(self._workspace)):
                 self._observer.on_note(
                     "Another command is training in this workspace, and would slow what is timed. "
@@ -147,7 +159,7 @@ class Launcher:
         """Do a dry run: time a few steps and keep nothing. Return None if no run is left, or at the time limit."""
         with suppress(Stopped):
             request = self._start(request)
-            if unfinished := self.check(request, request.run_specs()):
+            if unfinished := self.check(request, request.run_specs(), keeps_faults=False):
                 return _dry_run(self._workspace, request, self.workload(request, unfinished), self._pool, self.stop)
         if self.stop.signal:
             raise KeyboardInterrupt
@@ -160,27 +172,43 @@ class Launcher:
         rows = [(dataset, model) for dataset in request.splits for model in request.models(dataset)]
         specs = {(dataset, model): request.run_spec(model, dataset, request.seeds[0]) for dataset, model in rows}
         unsure = {row: spec for row, spec in specs.items() if _must_be_run(spec.model)}
-        if not unsure:
-            return request
-        variants = [(spec, request.split_of(spec)) for spec in unsure.values()]
-        found = self._call(tasks.observe_models, self._workspace, variants)
-        request = stored.bind(request, dict(zip(unsure, found, strict=True)))
-        self._tried |= {
-            request.run_spec(model, dataset, seed).variant_id for dataset, model in unsure for seed in request.seeds
-        }
+        found = self._try_models(tasks.observe_model, request, unsure)
+        request = stored.bind(request, found) if unsure else request
+        for (dataset, model), seed in product(filter(found.get, found), request.seeds):
+            self._tried.add(request.run_spec(model, dataset, seed).variant_id)
+        labels: dict[str, dict[str, None]] = defaultdict(dict)
+        for spec in request.run_specs():
+            for line in spec.model.fork_use.lines if spec.model.fork_use else ():
+                labels[line][spec.model.label] = None
+        for line, its_labels in labels.items():
+            self._observer.on_note(f"{listed(its_labels)}: {line}")
         return request
 
-    def check(self, request: Request, specs: Sequence[RunSpec]) -> list[RunStatus]:
-        """Return the runs that are not final, after checking that their data is unchanged and that their models run."""
+    def check(self, request: Request, specs: Sequence[RunSpec], *, keeps_faults: bool = True) -> list[RunStatus]:
+        """Return the runs that are not final, after checking that their data is unchanged and that their models run.
+
+        A screen's candidate that does not run is left out. With `keeps_faults`, its runs are stored as failed.
+        """
         require_locks(self._workspace.cache)
         unfinished = [run for run in statuses(self._workspace, specs) if run.state not in FINAL_STATES]
         for split_id in dict.fromkeys(run.spec.split_id for run in unfinished):
             verify_content(self._workspace, load_split(self._workspace, split_id), self._on_progress)
         for warning in check_fairness(self._workspace, request, [run.spec for run in unfinished], self._on_progress):
             self._observer.on_note(warning)
-        if own := [run for run in unfinished if run.spec.model.needs_trial and run.spec.variant_id not in self._tried]:
-            self._call(tasks.smoke_test_models, self._workspace, _variants(request, own))
-        return unfinished
+        untried = (run.spec for run in unfinished if run.spec.variant_id not in self._tried)
+        own = {spec.variant_id: spec for spec in untried if spec.model.needs_trial}
+        self._try_models(tasks.smoke_test_model, request, own)
+        self._tried.update(own)
+        for run in (run for run in unfinished if run.spec.variant_id in self._faults):
+            if not keeps_faults:
+                self._observer.on_note(summarise_error(self._faults[run.spec.variant_id]))
+                continue
+            with run.folder.lock() as is_ours:
+                if is_ours:
+                    run.folder.begin(run.spec)
+                    run.folder.fail(self._faults[run.spec.variant_id])
+            self._observer.on_run_ended(run.spec)
+        return [run for run in unfinished if run.spec.variant_id not in self._faults]
 
     def train(self, request: Request, unfinished: Sequence[RunStatus]) -> None:
         """Train the runs. Raise Stopped at the time limit or a signal."""
@@ -235,8 +263,23 @@ class Launcher:
 
     def _start(self, request: Request) -> Request:
         request = self.identify(request if self.amp else request.without_amp())
+        request = next_round(self._workspace, request, retries=True)
         self._observer.on_start(request, self.devices)
         return request
+
+    def _try_models(self, task: Callable[..., Any], request: Request, specs: Mapping[KeyT, RunSpec]) -> dict[KeyT, Any]:
+        """Run a task on each model. A fault ends the command, except in a screen's candidate, whose result is None."""
+        results: dict[KeyT, Any] = dict.fromkeys(specs)
+        for done, (key, spec) in enumerate(specs.items()):
+            self._observer.on_progress("Trying the models", done, len(specs))
+            try:
+                results[key] = self._call(task, self._workspace, spec, request.split_of(spec))
+            except (UserError, WorkerError) as error:
+                if request.purpose != "screen" or spec.model.name == request.study.baseline:
+                    raise
+                self._faults[spec.variant_id] = str(error)
+            self._observer.on_progress("Trying the models", done + 1, len(specs))
+        return results
 
     def _profile(self, request: Request, runs: Sequence[RunStatus], cores: int) -> ResourceEstimate:
         resources = self._options.resources()

@@ -72,26 +72,16 @@ def try_training(channel: Channel, device: str, amp: bool) -> None:
         channel.report(finding)
 
 
-def observe_models(channel: Channel, workspace: Workspace, variants: Variants) -> list[Observed]:
-    """Take a step with each model, and return what only that can tell of it."""
+def observe_model(channel: Channel, workspace: Workspace, spec: RunSpec, split: SplitInfo) -> Observed:
     from rsrepro.launch.trials import observe
 
-    found: list[Observed] = []
-    for spec, split in variants:
-        channel.report("Running the models", len(found), len(variants))
-        found.append(observe(workspace, spec, split))
-    channel.report("Running the models", len(variants), len(variants))
-    return found
+    return observe(workspace, spec, split)
 
 
-def smoke_test_models(channel: Channel, workspace: Workspace, variants: Variants) -> None:
-    """Take a step with each model, and raise a UserError for the first fault in a user's code."""
+def smoke_test_model(channel: Channel, workspace: Workspace, spec: RunSpec, split: SplitInfo) -> None:
     from rsrepro.launch.trials import smoke_test
 
-    for done, (spec, split) in enumerate(variants):
-        channel.report("Trying the models", done, len(variants))
-        smoke_test(workspace, spec, split)
-    channel.report("Trying the models", len(variants), len(variants))
+    smoke_test(workspace, spec, split)
 
 
 def estimate_resources(

@@ -8,9 +8,11 @@ from string import ascii_lowercase
 
 from rsrepro.errors import unknown
 from rsrepro.reports import commands, formatting, methods, passages, summary
-from rsrepro.reports.comparisons import headline_gains
+from rsrepro.reports.comparisons import Comparison, headline_gains
 from rsrepro.reports.experiment import Experiment, file_stem
 from rsrepro.reports.render.table import Chapter, PrintedTable
+from rsrepro.reports.screen import screen_chapter
+from rsrepro.reports.statistics import Answer
 from rsrepro.reports.tables import analyses, costs, published, setup
 from rsrepro.reports.tables.results import results_table
 from rsrepro.studies.study import Table
@@ -19,6 +21,8 @@ from rsrepro.utils import OnProgress, counted, listed
 
 def short_chapter(experiment: Experiment) -> Chapter:
     """Give an experiment's title and findings, which are all that the index shows."""
+    if experiment.purpose == "screen":
+        return screen_chapter(experiment, _title(experiment))
     gains = headline_gains(experiment)
     return Chapter(
         study=experiment.study.name,
@@ -28,11 +32,14 @@ def short_chapter(experiment: Experiment) -> Chapter:
         headlines=tuple(summary.headlines(experiment, gains)),
         summary=tuple(summary.findings(experiment, gains)),
         progress=_progress(experiment),
+        next_steps=tuple(_confirmations(experiment, gains)),
     )
 
 
 def full_chapter(experiment: Experiment, everything: Sequence[Experiment], on_progress: OnProgress) -> Chapter:
     """Build an experiment's tables and text. `everything` holds all experiments, with the earlier versions."""
+    if experiment.purpose == "screen":
+        return short_chapter(experiment)
     experiment.load_analyses(on_progress)
     study, findings = experiment.study, published.audit_findings(experiment)
     footnotes = published.footnotes_by_cell(findings)
@@ -105,6 +112,18 @@ def _subtables(experiment: Experiment, table: Table, footnotes: published.Footno
     yield analyses.protocols_subtable(experiment, table)
     yield analyses.object_sizes_subtable(experiment, table)
     yield published.cost_subtable(experiment, table, footnotes)
+
+
+def _confirmations(experiment: Experiment, gains: Sequence[Comparison]) -> Iterator[tuple[str, str]]:
+    """Say how to test the promising rows of each dataset on other seeds."""
+    for dataset in experiment.splits:
+        own = (each for each in gains if each.dataset == dataset and each.baseline == experiment.study.baseline)
+        models = dict.fromkeys(each.model for each in own if each.answer is Answer.PROMISING)
+        if models and experiment.purpose == "test" and not commands.obstacle(experiment, [dataset]):
+            command = commands.training_command(
+                experiment, ["ablate", "--confirm"], [dataset], models, with_seeds=False
+            )
+            yield "To test what is promising on other seeds:", command
 
 
 def _title(experiment: Experiment) -> str:

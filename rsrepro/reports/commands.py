@@ -21,7 +21,12 @@ def command(experiment: Experiment, *words: str) -> str:
 
 
 def training_command(
-    experiment: Experiment, words: Sequence[str], datasets: Iterable[str] = (), models: Iterable[str] = ()
+    experiment: Experiment,
+    words: Sequence[str],
+    datasets: Iterable[str] = (),
+    models: Iterable[str] = (),
+    *,
+    with_seeds: bool = True,
 ) -> str:
     """Write the command that adds runs to this experiment. `words` are its name, then any options of its own."""
     study = ["--study" if experiment.source.file else "--paper", experiment.source.argument]
@@ -29,7 +34,8 @@ def training_command(
     options += [("--dataset", experiment.splits[name].name if name in experiment.splits else name) for name in datasets]
     seeds = experiment.seeds
     is_usual = seeds == tuple(range(FIRST_SEED, FIRST_SEED + len(seeds)))
-    options += [("--seeds", str(len(seeds)))] if is_usual else [("--seed", str(seed)) for seed in seeds]
+    if with_seeds:
+        options += [("--seeds", str(len(seeds)))] if is_usual else [("--seed", str(seed)) for seed in seeds]
     options += [("--set", assignment) for assignment in formatting.assignments(experiment.overrides)]
     if experiment.is_in_full_precision:
         options.append(("--set", "amp=false"))
@@ -40,6 +46,10 @@ def fill_commands(experiment: Experiment, table: Table) -> list[str]:
     """Return the commands that would fill the gaps in a table. There are none where `obstacle` names one."""
     if obstacle(experiment, table.datasets):
         return []
+    if experiment.purpose == "confirm":  # Each confirmation has seeds of its own, which its rows lead back to.
+        last = experiment.source.requests[-1]
+        words, rows = ["ablate", "--confirm", "--seeds", str(len(last.seeds))], last.tables[0].rows[1:]
+        return [training_command(experiment, words, table.datasets, (row.model for row in rows), with_seeds=False)]
     source = _source_table(experiment.study, table)
     words = ["ablate"]
     if source and source.number not in experiment.study.ablations and experiment.study.is_numbered:
@@ -55,7 +65,7 @@ def tables_not_run(experiment: Experiment, shown: Sequence[Table]) -> str:
     if not study.is_numbered:
         trained = {name for key, split in experiment.splits.items() for name in (key, split.dataset)}
         missing = [table for table in missing if table.datasets[0] not in trained]
-    if not missing or obstacle(experiment, ()):
+    if not missing or experiment.purpose != "test" or obstacle(experiment, ()):
         return ""
     if study.is_numbered:
         what = f"the study's Table{'s' if len(missing) > 1 else ''} {listed(table.number for table in missing)}"

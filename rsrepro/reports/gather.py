@@ -157,7 +157,8 @@ class _Reader:
         rows: dict[RowKey, RowRuns] = {}
         for model, dataset in _row_keys(tables):
             if dataset in splits:
-                runs = (self._run(joined.run_spec(model, dataset, seed)) for seed in seeds)
+                runs: Iterable[Run] = (self._run(joined.run_spec(model, dataset, seed)) for seed in seeds)
+                runs = map(_without_test_scores, runs) if key.purpose == "screen" else runs
                 # A finished run counts whoever asked for it: another study may have the same baseline.
                 rows[model, dataset] = RowRuns(tuple(run for run in runs if run.result or run.spec.id in asked))
 
@@ -216,6 +217,13 @@ class _Reader:
         if spec.id not in self._runs:
             self._runs[spec.id] = Run.read(self._workspace, spec)
         return replace(self._runs[spec.id], spec=spec)  # Two studies may give one network different names.
+
+
+def _without_test_scores(run: Run) -> Run:
+    """Keep a screen's run from showing a test score anywhere, so that none can guide the choice."""
+    return replace(
+        run, result=run.result and run.result.model_copy(update={"test_scores": {}, "whole_scene_scores": {}})
+    )
 
 
 def _observed(requests: Sequence[Request], splits: Mapping[str, SplitInfo]) -> dict[tuple[str, str], Observed | None]:

@@ -60,7 +60,7 @@ def results(workspace: Workspace, *, every_score: bool = False) -> "pd.DataFrame
 
     lines = []
     for run, split, shown_protocol, columns in _finished_runs(workspace, list_experiments(workspace, history=True)):
-        shown = shown_protocol, reported_subset(split), ""
+        shown = shown_protocol, reported_subset(split) if run.scores["test"] else "val", ""
         # A diverged run has no scores, and gets one line.
         for (protocol, subset, class_name), scores in (_every_score(run, split) or {shown: None}).items():
             if every_score or (protocol, subset, class_name) == shown:

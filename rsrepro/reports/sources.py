@@ -3,6 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from rsrepro.workspace import Workspace
 
 @dataclass(frozen=True)
 class StudySource:
-    """A study, with the requests for all its versions."""
+    """A study, with the requests for all its versions. Its screens and its confirmations are sources of their own."""
 
     study: Study  # As its file is now, or else as it was last stored.
     requests: tuple[Request, ...]  # Oldest first.
@@ -61,7 +62,8 @@ def list_studies(workspace: Workspace, saved: Sequence[SavedRequest], named: str
         names = {first: name} | {file: _name_with_folders(file, [first, *later]) for file in later}
         for file, own_name in names.items():
             requests = tuple(each.request for each, its_file in found if (its_file or first) == file)
-            sources.append(_read(workspace, requests, file, own_name))
+            for purpose in dict.fromkeys(request.purpose for request in requests):
+                sources.append(_read(workspace, tuple(r for r in requests if r.purpose == purpose), file, own_name))
     return sources
 
 
@@ -88,7 +90,20 @@ def _read(workspace: Workspace, requests: tuple[Request, ...], file: Path | None
     study, problem = requests[-1].study, ""
     if file or name in PAPERS:
         try:
-            study = load_study(str(file or name), workspace)
+            study = load_study(str(file or name), workspace, candidates=_candidates(workspace, requests, file or name))
         except UserError as error:
             problem = str(error).replace(str(file), os.path.relpath(file)) if file else str(error)
     return StudySource(study.model_copy(update={"name": name}), requests, file, problem)
+
+
+def _candidates(workspace: Workspace, requests: Sequence[Request], file: Path | str) -> list[str] | None:
+    """Return what `load_study` takes for these requests. A confirmed row that the study has lost is left out."""
+    if requests[-1].purpose != "confirm":
+        return [] if requests[-1].purpose == "screen" else None
+    names = list(dict.fromkeys(row.model for request in requests for row in request.tables[0].rows[1:]))
+    kept = []
+    for name in names:
+        with suppress(UserError):
+            load_study(str(file), workspace, candidates=[name])
+            kept.append(name)
+    return kept or names

@@ -93,7 +93,7 @@ def write_report(
         return folder.write({place / PAGE: html_index(title, list(zip(inside, addresses, strict=True)))})[place / PAGE]
 
     for experiment in chosen:
-        if (place := Path(experiment.study.name)) not in pages:  # It was only ever run with changes.
+        if (place := Path(experiment.study.name)) not in pages:  # It was only ever screened, or run with changes.
             write_index(place, experiment.source.study.title)
     index = write_index(Path(), "rsrepro report")
     folder.remove_stale([""] if study is None else names)
@@ -102,7 +102,7 @@ def write_report(
 
 def _chosen_studies(experiments: Sequence[Experiment], study: str | None) -> set[str]:
     """Find the studies that `study` names, by their name or by their file, which need not exist any longer."""
-    sources = {each.study.name: each.source for each in experiments}
+    sources = {each.study.name: each.source for each in reversed(experiments)}
     if study is None:
         return set(sources)
     chosen = {name: source for name, source in sources.items() if source.is_called(study)}
@@ -124,8 +124,9 @@ def _write_tables(folder: ReportFolder, chapter: Chapter) -> dict[str, Path]:
     if chapter.methods:
         texts["methods.md"] = markdown(chapter.methods) + "\n"
         texts["methods.tex"] = latex.escape(chapter.methods, chapter) + "\n"
-    places = folder.write({chapter.folder / name: text for name, text in texts.items()})
-    return {chapter.label(table): places[chapter.folder / f"{table.name}.tex"] for table in chapter.tables}
+    place = chapter.tables_folder or chapter.folder
+    places = folder.write({place / name: text for name, text in texts.items()})
+    return {chapter.label(table): places[place / f"{table.name}.tex"] for table in chapter.tables}
 
 
 def _with_figures(
@@ -150,7 +151,7 @@ def _with_figures(
 
 def _links(experiment: Experiment, experiments: Sequence[Experiment]) -> Iterator[tuple[str, str]]:
     """Yield the text and address of the index, and of the study's other pages."""
-    others = (each for each in experiments if each is not experiment and each.source is experiment.source)
+    others = (each for each in experiments if each is not experiment and each.study.name == experiment.study.name)
     targets = [("All studies", Path())]
     for other in sorted(others, key=lambda each: each.folder):
         words = f"Earlier version {other.earlier}" if other.earlier else ", ".join(other.variation)

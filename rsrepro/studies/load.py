@@ -1,12 +1,14 @@
 """Load a built-in paper or a user's study file as a `Study`."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from rsrepro.errors import UserError, unknown, within
 from rsrepro.records import list_mistakes
+from rsrepro.studies.candidates import candidate_tables
 from rsrepro.studies.manuscript import read_columns, read_labels, read_quoted, relabelled
 from rsrepro.studies.recipe import Recipe, changed
 from rsrepro.studies.registry import ModelRegistry
@@ -25,12 +27,13 @@ def study_name(path: Path) -> str:
     return f"own-{name}" if name.lower() in PAPERS else name  # An edited copy must not pass for the paper.
 
 
-def load_study(paper: str, workspace: Workspace | None = None) -> Study:
+def load_study(paper: str, workspace: Workspace | None = None, *, candidates: Sequence[str] | None = None) -> Study:
     """Read a study. No code of the user's is run.
 
     Args:
         paper: A key of `PAPERS`, or the path of a study file.
         workspace: Where to look, if the study's `weights` are a run's id.
+        candidates: In place of the study's own tables, make those that confirm these models. With none, screen all.
 
     Returns:
         The study, with the content of the model YAMLs and Python files that it names.
@@ -44,24 +47,37 @@ def load_study(paper: str, workspace: Workspace | None = None) -> Study:
         name = study_name(path)
     content = read_yaml(path)
     with within(str(path)):
-        return read_study(name, content, path.parent, workspace)
+        return read_study(name, content, path.parent, workspace, candidates)
 
 
-def read_study(name: str, content: object, folder: Path, workspace: Workspace | None = None) -> Study:
+def read_study(
+    name: str,
+    content: object,
+    folder: Path,
+    workspace: Workspace | None = None,
+    candidates: Sequence[str] | None = None,
+) -> Study:
     """Make a study from a study file's content. Its files are found relative to `folder`."""
     if isinstance(content, dict) and "backbone" in content:
         raise UserError("This is a model file, not a study. To train it, use: rsrepro compare BASELINE MODEL")
     try:
-        return _study(name, StudyFile.model_validate(content), folder, workspace)
+        return _study(name, StudyFile.model_validate(content), folder, workspace, candidates)
     except ValidationError as error:
         raise UserError(list_mistakes(error)) from None
 
 
-def _study(name: str, file: StudyFile, folder: Path, workspace: Workspace | None) -> Study:
+def _study(
+    name: str, file: StudyFile, folder: Path, workspace: Workspace | None, candidates: Sequence[str] | None
+) -> Study:
     recipe, provenance = _recipe(file)
     datasets = {dataset: label or dataset for dataset, label in file.datasets.items()}
     registry = ModelRegistry(file, folder, workspace)
-    tables, ablations = make_tables(file, registry, recipe)
+    if candidates is None:
+        tables, ablations = make_tables(file, registry, recipe)
+    else:
+        tables = ablations = candidate_tables(file, registry, recipe, candidates)
+        own = {name: label for name, label in file.labels.items() if registry.resolve(name).name in registry.models}
+        file = file.model_copy(update={"labels": own, "figures": (), "readings": {}, "quoted": {}})
     labels = read_labels(file, registry)
     with within("figures"):
         figures = tuple(_figure(figure, registry, datasets) for figure in file.figures)

@@ -1,6 +1,7 @@
 """Describe one run, and all the runs that a command asked for."""
 
 from functools import cached_property
+from itertools import product
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -76,6 +77,8 @@ class Request(Record):
     allows_amp: bool = True  # False on a device without half precision, whatever a row's own recipe says.
     study_file: str = ""  # Its path relative to the workspace. Empty for a built-in paper.
     purpose: Purpose = "test"
+    # In a screen, how many of the seeds each row has earned so far, by dataset and model.
+    seed_counts: dict[str, dict[str, int]] = Field(default_factory=dict)
     runs: dict[str, dict[str, RowRuns]] = Field(default_factory=dict)  # By dataset and model. See runs/stored.py.
 
     @cached_property
@@ -109,6 +112,8 @@ class Request(Record):
         settings: dict[str, Value] = {"max_det": self.max_det[dataset]} if dataset in self.max_det else {}
         spec = self.model_spec(model)
         settings |= spec.settings
+        if settings.get("train_fraction") == self.recipe.fraction:  # That is the run without the setting.
+            settings["train_fraction"] = 0
         if spec.control and spec.control.imgsz:
             settings["imgsz"] = spec.control.imgsz
         if settings and not self.allows_amp:
@@ -136,15 +141,16 @@ class Request(Record):
         rows = (row for table in self.tables if dataset in table.datasets for row in table.rows)
         return list(dict.fromkeys(row.model for row in rows if not self.only_models or row.model in self.only_models))
 
+    def seeds_of(self, model: str, dataset: str) -> tuple[int, ...]:
+        """Return the seeds that a row is trained with."""
+        return self.seeds[: self.seed_counts.get(dataset, {}).get(model)]
+
     def run_specs(self) -> list[RunSpec]:
         """List the runs to train, each once, with those of a cohort side by side."""
-        specs = (
-            self.run_spec(model, dataset, seed)
-            for dataset in self.splits
-            for seed in self.seeds
-            for model in self.models(dataset)
-        )
         unique: dict[str, RunSpec] = {}
-        for spec in specs:
-            unique.setdefault(spec.id, spec)
+        for dataset in self.splits:
+            for seed, model in product(self.seeds, self.models(dataset)):
+                if seed in self.seeds_of(model, dataset):
+                    spec = self.run_spec(model, dataset, seed)
+                    unique.setdefault(spec.id, spec)
         return list(unique.values())

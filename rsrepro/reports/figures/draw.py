@@ -16,6 +16,7 @@ from rsrepro.reports.comparisons import headline_gains
 from rsrepro.reports.experiment import Experiment, file_stem
 from rsrepro.reports.figures import data, scenes
 from rsrepro.reports.figures.data import FigureData, FigureUnavailable
+from rsrepro.reports.figures.screen import screen_figures
 from rsrepro.reports.figures.style import DPI, SETTINGS, Fonts, fonts_for
 from rsrepro.reports.folder import ReportFolder
 from rsrepro.reports.render.table import PrintedFigure, reference
@@ -57,7 +58,10 @@ def draw_figures(experiment: Experiment, folder: ReportFolder, on_progress: OnPr
 def list_figures(experiment: Experiment) -> list[PrintedFigure]:
     """List the tables' figures of gains and costs, then the study's own. Each is ready to draw, or says why not."""
     figures: dict[str, PrintedFigure] = {}
-    for figure in (*_table_figures(experiment), *_study_figures(experiment)):
+    is_screen = experiment.purpose == "screen"
+    for figure in (
+        screen_figures(experiment) if is_screen else (*_table_figures(experiment), *_study_figures(experiment))
+    ):
         name = file_stem(figure.name.replace(".", "-"))  # LaTeX takes a dot for the start of the suffix.
         while name in figures:
             name += "-more"

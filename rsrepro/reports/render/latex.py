@@ -1,6 +1,7 @@
 """Write tables as LaTeX floats for one or two columns, and a whole chapter as a document for pdflatex."""
 
 import math
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -296,7 +297,7 @@ def _joined(blocks: Sequence[_Block]) -> _Block:
 
 def _chapter(chapter: Chapter, root: Path, fragments: Mapping[str, Path]) -> Iterator[str]:
     def include(table: PrintedTable) -> str:
-        path = fragments[chapter.label(table)].relative_to(root).as_posix()
+        path = Path(os.path.relpath(fragments[chapter.label(table)], root)).as_posix()
         return rf"\renewcommand{{\thetable}}{{{escape(table.number)}}}\input{{{path}}}"
 
     def paragraphs(*texts: str) -> list[str]:

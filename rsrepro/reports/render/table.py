@@ -153,6 +153,8 @@ class Chapter:
     folder: Path  # Relative to the report.
     title: str
     is_numbered: bool = True  # Its tables are known by their numbers. If not, those only order them on the page.
+    tables_folder: Path | None = None  # Where its tables go, if not beside its page.
+    is_screen: bool = False
     citation: str = ""
     warnings: tuple[str, ...] = ()  # About the study's file.
     headlines: tuple[Headline, ...] = ()  # They are in the summary too.
@@ -197,7 +199,7 @@ class Chapter:
 
     def label(self, table: PrintedTable) -> str:
         """Name a table uniquely within the report, as in tab:STUDY:ablation-ssdd. It is safe in LaTeX and in a link."""
-        parts = (*self.folder.parts, table.name)
+        parts = (*(self.tables_folder or self.folder).parts, table.name)
         return ":".join(["tab", *(part if part.isascii() else digest(part)[:6] for part in parts)])
 
     def passages_at(self, place: str) -> list[Passage]:
