@@ -20,6 +20,7 @@ class SavedRequest(Record):
     asked_at: datetime  # Not the file's time, which a copy or a checkout changes.
     request: Request
     first_asked_at: datetime | None = None  # If it was asked for more than once.
+    is_restated: bool = False  # An export put today's study in place of the one asked for, and carried the true tries.
 
 
 @dataclass(frozen=True)
