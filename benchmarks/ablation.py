@@ -12,9 +12,9 @@ from statistics import mean
 from typing import Any
 
 from benchmarks.race import EpochEnded, Timing, race
+from rsrepro.host import usable_cores
 from rsrepro.launch.launcher import Launcher
 from rsrepro.launch.options import LaunchOptions
-from rsrepro.launch.resources import usable_cores
 from rsrepro.launch.worker import keep_freed_memory
 from rsrepro.runs.requests import statuses
 from rsrepro.splits.export import export_yolo

@@ -1,10 +1,15 @@
-"""Find the cores and the memory that this process may use."""
+"""Find the cores, the memory and the shared memory that this process may use."""
 
 import os
+import shutil
+import sys
 from pathlib import Path
 
 import psutil
 
+SHARED_MEMORY_ADVICE = "In Docker, start the container with --shm-size=8g or --ipc=host."
+
+_SHARED_MEMORY = Path("/dev/shm")
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
@@ -29,6 +34,13 @@ def usable_memory_bytes() -> int:
     if granted_mib := per_node or per_core * usable_cores():
         limits.append(granted_mib * 2**20)
     return min(limits)
+
+
+def shared_memory_bytes() -> int:
+    """Return the room in which loaders can hand over batches. Only Linux keeps that apart from other memory."""
+    if sys.platform != "linux":
+        return usable_memory_bytes()
+    return shutil.disk_usage(_SHARED_MEMORY).free if _SHARED_MEMORY.is_dir() else 0
 
 
 def _cgroup_limits(controller: str, name: str) -> list[list[int]]:

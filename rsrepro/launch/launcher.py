@@ -15,10 +15,11 @@ from rsrepro.catalog.revisions import builder_digest
 from rsrepro.catalog.spec import ModelSpec
 from rsrepro.errors import UserError, summarise_error
 from rsrepro.files import require_locks, try_lock
+from rsrepro.host import usable_cores, usable_memory_bytes
 from rsrepro.launch import tasks
 from rsrepro.launch.options import JobProgress, LaunchOptions, Observer
 from rsrepro.launch.pool import Stop, Stopped, WorkerError, WorkerPool
-from rsrepro.launch.resources import Gpu, survey_gpus, usable_cores, usable_memory_bytes
+from rsrepro.launch.resources import Gpu, survey_gpus
 from rsrepro.launch.scheduler import Scheduler
 from rsrepro.launch.workload import (
     PROCESS_BYTES,
@@ -250,11 +251,6 @@ class Launcher:
             cause = needs.fault.rstrip(".")
             self._observer.on_note(f"A model could not be sized ({cause}), so --jobs and --lanes are 1 by default.")
             options = replace(options, jobs=options.jobs or 1, lanes=options.lanes or 1)
-        if needs.image_bytes > options.resources().cache_bytes:
-            self._observer.on_note(
-                f"The training images exceed the cache's {options.cache_gb:.1f} GB, so the rest are decoded again and "
-                f"again, and the GPU may wait. --cache-gb {math.ceil(needs.image_bytes / 1e8) / 10} would hold them."
-            )
         gpu_bytes = {gpu.device: gpu.free_bytes for gpu in self._gpus}
         workload = plan_workload(request, unfinished, needs, options, gpu_bytes, cores, self._memory_bytes)
         # The worker that profiled the models holds memory on one card, and its job might be on another.
@@ -285,7 +281,7 @@ class Launcher:
         resources = self._options.resources()
         if self._gpus:
             roomiest = max(self._gpus, key=lambda gpu: gpu.free_bytes)
-            resources = replace(resources, device=roomiest.device, threads=cores, gpu_bytes=roomiest.free_bytes)
+            resources = replace(self._options.resources(roomiest.device), threads=cores, gpu_bytes=roomiest.free_bytes)
         else:
             # The other workers import torch while the first one profiles the models.
             likely_jobs = cpu_jobs(self._options, cores, fitting_in_memory=self._memory_bytes // (4 * PROCESS_BYTES))
@@ -342,7 +338,9 @@ def _dry_run(workspace: Workspace, request: Request, workload: Workload, pool: W
         jobs=len(jobs),
         kept_bytes=_kept_bytes(request, workload),
         checkpoint_bytes=sum(workload.cohort_state_bytes[-len(jobs) :]),
-        cache_bytes=sum(path.stat().st_size for path in workspace.cache.glob("*") if path.is_file()),
+        cache_bytes=sum(
+            path.stat().st_size for path in (jobs[0].cache_folder or workspace.cache).glob("*") if path.is_file()
+        ),
     )
 
 

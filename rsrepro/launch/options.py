@@ -8,6 +8,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NamedTuple, get_type_hints
 
 from rsrepro.errors import UserError
@@ -43,26 +44,36 @@ class LaunchOptions:
     threads: Annotated[int, Flag("--threads", "N", "CPU threads per job. Default: 1.", least=1)] = 1
     lanes: Annotated[int | None, Flag("--lanes", "N", "CUDA streams per job. Fewer take less memory.", least=1)] = None
     cache_gb: Annotated[
-        float, Flag("--cache-gb", "GB", "Disk space for the decoded images of a subset. Default: 3.2.", least=0)
-    ] = Resources.cache_bytes / 1e9
+        float | None, Flag("--cache-gb", "GB", "Disk space for a subset's decoded images. Default: what fits.", least=0)
+    ] = None
+    cache_folder: Annotated[
+        Path | str | None, Flag("--cache-dir", "FOLDER", "A local folder for them, if the workspace's disk is slow.")
+    ] = None
     time_limit_seconds: Annotated[
         float | None, Flag("--time-limit", "TIME", "Checkpoint and stop after this long, as in 50m.")
     ] = None
     checkpoint_seconds: Annotated[
         float, Flag("--checkpoint-every", "TIME", "The most that a crash costs. Default: 2m.")
     ] = Resources.checkpoint_seconds
+    overwrite_checkpoints: Annotated[
+        bool, Flag("--overwrite-checkpoints", "", "For a cloud drive, whose bin would keep every replaced file.")
+    ] = False
     tensorboard: Annotated[bool, Flag("--tensorboard", "", "Write curves for TensorBoard.")] = False
 
     def __post_init__(self) -> None:
         _check_least(self)
         object.__setattr__(self, "devices", parse_devices(self.devices))
 
-    def resources(self) -> Resources:
-        """Return what these options give a job on the CPU."""
+    def resources(self, device: str = "cpu") -> Resources:
+        """Return what these options give a job. A CPU never waits for images, so by default its cache stays small."""
+        usual_cache_bytes = Resources.cache_bytes if device == "cpu" else None
         return Resources(
+            device=device,
             workers=self.workers or 0,
             threads=self.threads,
-            cache_bytes=round(self.cache_gb * 1e9),
+            cache_bytes=usual_cache_bytes if self.cache_gb is None else round(self.cache_gb * 1e9),
+            cache_folder=Path(self.cache_folder).expanduser().absolute() if self.cache_folder else None,
+            overwrite_checkpoints=self.overwrite_checkpoints,
             checkpoint_seconds=self.checkpoint_seconds,
             tensorboard=self.tensorboard,
         )

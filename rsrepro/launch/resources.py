@@ -1,4 +1,4 @@
-"""Find the cores, memory and GPUs that may be used, and say what to mend where this machine cannot train."""
+"""Find the GPUs that may be used, and say what to mend where this machine cannot train."""
 
 import logging
 import os
@@ -11,21 +11,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
-
 from rsrepro.errors import UserError, summarise_error
 from rsrepro.files import require_locks
+from rsrepro.host import usable_cores, usable_memory_bytes
 from rsrepro.launch import tasks
 from rsrepro.launch.options import parse_devices
 from rsrepro.launch.pool import Stop, Stopped, WorkerError, WorkerPool
 from rsrepro.launch.tasks import TorchBuild
+from rsrepro.launch.workload import largest_batch_bytes, within_shared_memory
+from rsrepro.studies.recipe import Recipe
+from rsrepro.training.job import Resources
 from rsrepro.utils import counted
 from rsrepro.workspace import Workspace
 
-_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-
 TIMEOUT_SECONDS = 120  # For a card's first kernels, and for nvidia-smi.
 MIN_FREE_BYTES = 10**9
+USUAL_LOADERS = 3
 
 # The cards on which Ultralytics' trainer turns half precision off, because it gives NaN losses there.
 _NO_HALF_PRECISION = re.compile(r"\b(GTX 16[356]0|T(400|550|600|1000|1200|2000)|K40m)\b", re.IGNORECASE)
@@ -75,29 +76,6 @@ class _CudaBuild(NamedTuple):
 
 
 _BUILDS = (_CudaBuild("cu130", (7.5, 12.9), 580), _CudaBuild("cu126", (5.0, 9.0), 525))
-
-
-def usable_cores() -> int:
-    """Count the cores that this process may use, within any limit of a container or of Slurm."""
-    process = psutil.Process()
-    limits = [len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1]
-    # Version 2 of control groups keeps a quota and its period in one file, and version 1 in two.
-    old_quotas, old_periods = (_cgroup_limits("cpu", f"cpu.cfs_{name}_us") for name in ("quota", "period"))
-    quotas = _cgroup_limits("", "cpu.max") + [q + p for q, p in zip(old_quotas, old_periods, strict=True)]
-    limits += [max(quota // period, 1) for quota, period in quotas if quota > 0]
-    if granted := os.environ.get("SLURM_CPUS_PER_TASK"):
-        limits.append(int(granted))
-    return min(limits)
-
-
-def usable_memory_bytes() -> int:
-    """Return the memory that is free, within any limit of a container or of Slurm."""
-    cgroups = _cgroup_limits("", "memory.max") + _cgroup_limits("memory", "memory.limit_in_bytes")
-    limits = [psutil.virtual_memory().available, *(limit for (limit,) in cgroups)]
-    per_node, per_core = (int(os.environ.get(f"SLURM_MEM_PER_{unit}", 0)) for unit in ("NODE", "CPU"))
-    if granted_mib := per_node or per_core * usable_cores():
-        limits.append(granted_mib * 2**20)
-    return min(limits)
 
 
 def survey_gpus(pool: WorkerPool, asked: Sequence[str] = ()) -> Survey:
@@ -151,7 +129,7 @@ def working_gpu(name: str | None = None) -> Gpu | None:
 
 
 def examine(workspace: Workspace, devices: Sequence[str] = ()) -> Iterator[Diagnosis]:
-    """Check the machine, the workspace's disk, PyTorch and each GPU, and train a few steps on each device.
+    """Check the machine, the workspace's disk, PyTorch, a loader and each GPU, and train a few steps on each device.
 
     Args:
         workspace: Only its disk is tried. Nothing is kept, and the workspace is not created.
@@ -172,6 +150,7 @@ def examine(workspace: Workspace, devices: Sequence[str] = ()) -> Iterator[Diagn
             return
         cuda = f"for CUDA {build.cuda}" if build.cuda else "without CUDA"
         yield Diagnosis("PyTorch", f"{build.version}, built {cuda}; torchvision {build.vision}")
+        yield _try_loader(pool)
         yield from (Diagnosis("GPU", problem, must_mend=True) for problem in problems)
         if not gpus and not problems and "cpu" not in asked:
             yield Diagnosis("GPU", "None was found. A CPU serves for trials, but a paper's full recipe needs a GPU.")
@@ -242,6 +221,16 @@ def _describe(gpu: Gpu) -> str:
     return f"{gpu.name}, {gpu.free_bytes / 1e9:.1f} GB free; {precision}"
 
 
+def _try_loader(pool: WorkerPool) -> Diagnosis:
+    try:
+        pool.call(tasks.try_loader, stop=Stop(TIMEOUT_SECONDS))
+    except (Stopped, UserError, WorkerError) as error:
+        cause = summarise_error(str(error)).rstrip(".") or f"no answer in {TIMEOUT_SECONDS} s"
+        return Diagnosis("Loaders", f"A loader process fails ({cause}). Train with --workers 0.", must_mend=True)
+    _, advice = within_shared_memory([Resources(workers=USUAL_LOADERS)], largest_batch_bytes(Recipe()))
+    return Diagnosis("Loaders", " ".join(["A loader process delivers batches.", *advice]))
+
+
 def _try_training(pool: WorkerPool, device: str, amp: bool) -> list[Diagnosis]:
     """Train in a worker, so that a crash is a finding too."""
     findings: list[Diagnosis] = []
@@ -252,20 +241,9 @@ def _try_training(pool: WorkerPool, device: str, amp: bool) -> list[Diagnosis]:
     try:
         pool.call(tasks.try_training, device, amp, stop=Stop(), on_report=add)
     except (UserError, WorkerError) as error:
-        findings.append(Diagnosis(device, f"Training fails: {summarise_error(str(error))}", must_mend=True))
+        cause = summarise_error(str(error))
+        if uncapturable := cause.partition("CaptureFailed: ")[2]:
+            add(f"A model will take the plain path, which only slows training: {uncapturable}")
+        else:
+            findings.append(Diagnosis(device, f"Training fails: {cause}", must_mend=True))
     return findings
-
-
-def _cgroup_limits(controller: str, name: str) -> list[list[int]]:
-    """Read a limit of our control group and of those above it. Version 2 has the controller ""."""
-    own = Path()
-    for line in _lines(_OWN_CGROUPS):
-        _, controllers, group = line.split(":", 2)
-        if controller in controllers.split(","):
-            own = Path(group.lstrip("/"))
-    lines = [line for group in (own, *own.parents) for line in _lines(_CGROUPS / controller / group / name)]
-    return [list(map(int, line.split())) for line in lines if not line.startswith("max")]
-
-
-def _lines(path: Path) -> list[str]:
-    return path.read_text(encoding="utf-8").splitlines() if path.exists() else []

@@ -123,6 +123,7 @@ class Scheduler:
         self._jobs = [_Job(resources) for resources in jobs]
         self._elsewhere: list[PendingRun] = []
         self._refusal: str | None = None
+        self._uncapturable: dict[str, str] = {}
         self._polled_at = self._updated_at = 0.0
 
     def run(self, stop: Stop) -> None:
@@ -181,9 +182,8 @@ class Scheduler:
 
     def _resources(self, job: _Job) -> Resources:
         """Give a run that has the device to itself the other jobs' shares of its memory too."""
-        if job.cohort[0].needs_whole_device:
-            return replace(job.resources, gpu_bytes=_gpu_bytes(self._jobs_on(job.resources.device)))
-        return job.resources
+        jobs = self._jobs_on(job.resources.device) if job.cohort[0].needs_whole_device else [job]
+        return replace(job.resources, gpu_bytes=_gpu_bytes(jobs), uncapturable=dict(self._uncapturable))
 
     def _is_free(self, run: PendingRun, timeout_seconds: float = 0.0) -> bool:
         """Tell whether the run is ours to train. If not, set it aside or count it as ended."""
@@ -271,6 +271,9 @@ class Scheduler:
         elif outcome.state == "final" or folder.state() in FINAL_STATES:
             self._observer.on_run_ended(run.spec)
         elif outcome.state == "stopped":
+            self._queue.put_back(run)
+        elif outcome.state == "capture failed":
+            self._uncapturable[run.spec.variant_id] = outcome.error
             self._queue.put_back(run)
         elif not self._retry(run, job, outcome, cause_is_unknown):
             prefix = "Out of memory even alone, and its batch size is part of the recipe. "

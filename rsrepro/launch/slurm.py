@@ -174,12 +174,14 @@ def _executor(workspace: Workspace, name: str, slurm: SlurmOptions, **own: str) 
         # Unlike --gpus-per-node, --gres is understood by every Slurm.
         gres=f"gpu:{slurm.gpus}" if slurm.gpus and not asks_for_gpus else None,
         cpus_per_task=cpus,
+        # With no count, srun starts as many copies of a task as the cores of a whole node allow.
+        **({} if any(key.startswith("ntasks") for key in extras) else {"ntasks_per_node": 1}),
         mem=None if slurm.sets_memory else slurm.memory or DEFAULT_SLURM_MEMORY,
         time=math.ceil(slurm.seconds / 60),
         account=slurm.account,
         signal_delay_s=WARNING_SECONDS,
         stderr_to_stdout=True,
-        srun_args=[f"--cpus-per-task={cpus}"] if cpus else [],  # Slurm 22.05's srun does not inherit it.
+        srun_args=["--ntasks=1", *([f"--cpus-per-task={cpus}"] if cpus else [])],  # Slurm 22.05 does not pass them on.
         additional_parameters=({} if "no_requeue" in extras else {"requeue": True}) | extras | own,
     )
     return executor

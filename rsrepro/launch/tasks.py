@@ -72,6 +72,12 @@ def try_training(channel: Channel, device: str, amp: bool) -> None:
         channel.report(finding)
 
 
+def try_loader(channel: Channel) -> None:
+    from rsrepro.launch import trials
+
+    trials.try_loader()
+
+
 def observe_model(channel: Channel, workspace: Workspace, spec: RunSpec, split: SplitInfo) -> Observed:
     from rsrepro.launch.trials import observe
 
@@ -91,7 +97,7 @@ def estimate_resources(
     import torch
 
     from rsrepro.launch import trials
-    from rsrepro.training.fast_path import is_out_of_memory
+    from rsrepro.training.cuda_graphs import is_out_of_memory
 
     device, models, fault = torch.device(resources.device), {}, ""
     _enter_device(resources)
@@ -106,9 +112,8 @@ def estimate_resources(
     if device.type == "cpu":
         return ResourceEstimate(models, process_bytes, fault=fault)
     one_per_cohort = {spec.cohort_id: spec for spec, _ in variants}.values()
-    loaders = [trials.profile_loader(workspace, spec, resources) for spec in one_per_cohort]
-    batch_seconds, batch_bytes, image_bytes = map(max, zip(*loaders, strict=True))
-    return ResourceEstimate(models, process_bytes, batch_seconds, batch_bytes, image_bytes, fault)
+    batch_seconds = max(trials.profile_loader(workspace, spec, resources) for spec in one_per_cohort)
+    return ResourceEstimate(models, process_bytes, batch_seconds, fault=fault)
 
 
 def train(
@@ -116,7 +121,7 @@ def train(
 ) -> dict[str, Outcome] | BrokenGpu:
     """Train those of the runs that no other process has locked. This process locks them, since it does the writing."""
     from rsrepro.training.cohort import train_cohort
-    from rsrepro.training.fast_path import is_out_of_memory
+    from rsrepro.training.cuda_graphs import is_out_of_memory
 
     if resources.device != "cpu":
         try:

@@ -20,7 +20,6 @@ from rsrepro.models.build import build_detector, control_widths
 from rsrepro.models.detector import Detector, Targets, place
 from rsrepro.models.fork.observe import observe_fork
 from rsrepro.models.fuse import fused
-from rsrepro.models.inference import resized_size
 from rsrepro.models.isolation import checked
 from rsrepro.models.reads import recording, replaying
 from rsrepro.models.size import count_params
@@ -30,7 +29,7 @@ from rsrepro.splits.split import take_fraction
 from rsrepro.splits.store import load_split
 from rsrepro.studies.recipe import Recipe
 from rsrepro.studies.request import RunSpec
-from rsrepro.training.batches import Batches
+from rsrepro.training.batches import Batch, Batches, BatchIndex, load_batches
 from rsrepro.training.cuda_graphs import CudaStream
 from rsrepro.training.epochs import epoch_methods, set_epoch
 from rsrepro.training.fast_path import TrainingPath, choose_path
@@ -48,7 +47,7 @@ WORKING_COPIES = 3  # Of the weights: a step's new gradients, the optimizer's te
 # Between them, the GPU's two models use every kernel. A CPU's trial is small, so that it takes seconds.
 GPU_TRIAL = (("yolov8n", "haf-yolo"), 8, 640)  # The models, the batch and the image size.
 CPU_TRIAL = (("yolov8n",), 2, 320)
-TRITON_ADVICE = "Triton needs Linux, a C compiler with Python's headers, and a recent card."
+TRITON_ADVICE = "Triton needs a recent card, and a C compiler with Python's headers. On Windows, try triton-windows."
 TIMED_SECONDS = 1.0
 
 
@@ -123,17 +122,24 @@ def profile_model(workspace: Workspace, spec: RunSpec, split: SplitInfo, device:
     )
 
 
-def profile_loader(workspace: Workspace, spec: RunSpec, resources: Resources) -> tuple[float, int, int]:
-    """Return the seconds that one loader takes for a real batch, its bytes, and those of all the training images."""
-    split = take_fraction(load_split(workspace, spec.split_id), spec.recipe.fraction, spec.recipe.train_fraction)
-    batches = Batches(split, spec.recipe, spec.seed, workspace.cache, resources.threads, resources.cache_bytes)
-    sizes_hw = (resized_size((sample.height, sample.width), spec.recipe.imgsz) for sample in split.train)
-    image_bytes = sum(3 * height * width for height, width in sizes_hw)
+def profile_loader(workspace: Workspace, spec: RunSpec, resources: Resources) -> float:
+    """Return the seconds that one loader takes for a real batch."""
+    split = take_fraction(load_split(workspace, spec.split_id), spec.recipe.fraction)
+    folder = resources.cache_folder or workspace.cache
+    batches = Batches(split, spec.recipe, spec.seed, folder, resources.threads, resources.cache_bytes)
     index = next(batches.indices())
     batches[index]  # The first time also reads from the disk.
     started = time.perf_counter()
-    pixels = batches[index].pixels
-    return time.perf_counter() - started, pixels.nbytes, image_bytes
+    batches[index]
+    return time.perf_counter() - started
+
+
+def try_loader() -> None:
+    """Start a loader process, and receive a small batch from it."""
+    index, (images, targets) = BatchIndex(0, 0), synthetic_batch(1, 32, 1, 1, False, torch.device("cpu"))
+    ((_, batch),) = load_batches({index: Batch(images, targets, {})}, [index], workers=1, pinned=False)
+    if not torch.equal(batch.pixels, images):
+        raise RuntimeError("a batch arrived with other pixels")
 
 
 def synthetic_batch(
@@ -190,9 +196,9 @@ def _describe_check(path: TrainingPath, on_gpu: bool) -> str:
     if not path.graphs:
         return f"the fast path is not used, which only slows training: {path.reason}"
     agreement = f"the fast path's loss and gradients agree with the plain path's, to {path.difference:.2%}"
-    if path.reason:
-        return f"{agreement}, but only without the fused kernels. With them, {path.reason}"
-    return agreement if on_gpu else f"{agreement} (a CPU runs it with no real graph and no kernels)"
+    if not on_gpu:
+        return f"{agreement} (a CPU runs it with no real graph and no kernels)"
+    return f"{agreement}. It takes {path.describe()}"
 
 
 def _images_a_second(trainer: Trainer, images: Tensor, targets: Targets) -> float:

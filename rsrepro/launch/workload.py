@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from rsrepro.host import SHARED_MEMORY_ADVICE, shared_memory_bytes
 from rsrepro.launch.options import LaunchOptions
 from rsrepro.runs.folder import Progress
 from rsrepro.runs.requests import RunStatus
@@ -14,6 +15,7 @@ from rsrepro.studies.recipe import Recipe
 from rsrepro.studies.request import Request, RunSpec
 from rsrepro.training.job import Resources
 from rsrepro.training.schedule import Schedule
+from rsrepro.utils import counted
 
 PROCESS_BYTES = 600 * 2**20  # Python with torch and Ultralytics imported.
 STATE_COPIES = 6  # Copies of a run's weights: its own, gradients, two moments, the EMA and the best EMA.
@@ -46,8 +48,7 @@ class ResourceEstimate:
     models: Mapping[str, ModelProfile] = field(default_factory=dict)  # By `variant_id`.
     process_bytes: int = PROCESS_BYTES
     batch_seconds: float = 0.0  # For one loader to make the slowest kind of batch.
-    batch_bytes: int = 0
-    image_bytes: int = 0  # The largest set of training images, once decoded and resized.
+    batch_bytes: int = 0  # Of the largest kind. `plan_workload` fills it in.
     fault: str = ""  # Why a model is missing.
 
     @property
@@ -112,13 +113,15 @@ def plan_workload(
         runs[-1].advance(run.progress)
         state_bytes[run.spec.cohort_id] += STATE_COPIES * model.weight_bytes if model else 0
     states = sorted(state_bytes.values())
+    needs = replace(needs, batch_bytes=max(largest_batch_bytes(run.spec.recipe) for run in unfinished))
     if gpu_bytes:
         jobs = gpu_jobs(options, gpu_bytes, needs, states[-1], cores, memory_bytes)
-        return Workload(runs, jobs, needs, states, advice=[])
+        jobs, advice = within_shared_memory(jobs, needs.batch_bytes)
+        return Workload(runs, jobs, needs, states, advice)
 
     job_bytes = needs.process_bytes + states[-1] + _working_bytes(list(needs.models.values()))
     jobs = cpu_jobs(options, cores, fitting_in_memory=memory_bytes // job_bytes)
-    advice = []
+    jobs, advice = within_shared_memory(jobs, needs.batch_bytes)
     days = longest_share(runs, len(jobs)) / options.threads / DAY_SECONDS
     if needs.models and days >= 1:
         advice.append(_quick_trial_advice(request, days))
@@ -128,6 +131,25 @@ def plan_workload(
             f"--threads {cores // len(jobs)} would use all {cores} cores."
         )
     return Workload(runs, jobs, needs, states, advice)
+
+
+def largest_batch_bytes(recipe: Recipe) -> int:
+    """Return the size of a validation batch, which has twice the images of a training batch and a margin."""
+    return 2 * recipe.batch * (recipe.imgsz + 32) ** 2 * 3
+
+
+def within_shared_memory(jobs: list[Resources], batch_bytes: int) -> tuple[list[Resources], list[str]]:
+    """Leave each job the loaders whose batches fit in shared memory, which may be none, and say so."""
+    free_bytes = shared_memory_bytes()
+    # Each loader keeps two batches ready, and the job holds one more while it takes the next.
+    fitting = max((free_bytes // len(jobs) // batch_bytes - 2) // 2, 0)
+    if (wanted := max(job.workers for job in jobs)) <= fitting:
+        return jobs, []
+    advice = (
+        f"Only {free_bytes / 1e6:,.0f} MB of shared memory is free, so a job gets {counted(fitting, 'loader')} and not "
+        f"{wanted}, which slows training. {SHARED_MEMORY_ADVICE}"
+    )
+    return [replace(job, workers=min(job.workers, fitting)) for job in jobs], [advice]
 
 
 def schedule_of(recipe: Recipe, split: SplitInfo) -> Schedule:
@@ -186,8 +208,7 @@ def gpu_jobs(
         share = max(free_bytes[device] // jobs[device] - CUDA_CONTEXT_BYTES, 1)
         lanes = (share - state_bytes) // max(needs.step_bytes, 1) - 1
         return replace(
-            options.resources(),
-            device=device,
+            options.resources(device),
             workers=loaders if options.workers is None else options.workers,
             lanes=options.lanes or max(min(lanes, MAX_LANES), 1),
             gpu_bytes=share,

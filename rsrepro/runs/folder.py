@@ -132,6 +132,11 @@ class RunFolder:
     def checkpoint(self) -> Path:
         return self.path / "checkpoint.safetensors"
 
+    @property
+    def spare_checkpoint(self) -> Path:
+        """A second copy, which exists only where checkpoints are overwritten and so can be left half written."""
+        return self.path / "checkpoint.spare"
+
     def weights(self, protocol: ScoringProtocol) -> Path:
         return self.path / f"{_CHECKPOINT_OF[protocol]}.safetensors"
 
@@ -213,6 +218,10 @@ class RunFolder:
         self.drop_checkpoint()
 
     def drop_checkpoint(self) -> None:
+        if self.spare_checkpoint.exists():  # A cloud drive's bin is to keep only empty files.
+            for path in (self.checkpoint, self.spare_checkpoint):
+                path.write_bytes(b"")
+            self.spare_checkpoint.unlink()
         self.checkpoint.unlink(missing_ok=True)
         self.record_path("progress").unlink(missing_ok=True)
 

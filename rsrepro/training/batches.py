@@ -1,12 +1,13 @@
 """Build each batch deterministically from the seed, the epoch and its number, ahead of time in loader processes."""
 
+import logging
 import math
 import multiprocessing
 import os
 import signal
 import threading
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from itertools import tee
+from itertools import chain, tee
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -18,6 +19,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from rsrepro.datasets.geometry import boxes_of
+from rsrepro.host import SHARED_MEMORY_ADVICE
 from rsrepro.models.detector import SizeHW, Targets
 from rsrepro.models.inference import STRIDE, LetterboxParams, canvas_size, letterbox, network_input
 from rsrepro.splits.split import Split
@@ -26,6 +28,9 @@ from rsrepro.training.augmentation import Augmenter
 from rsrepro.training.images import ImageCache
 from rsrepro.training.job import CACHE_BYTES
 from rsrepro.training.schedule import Schedule
+
+# The shares of the free memory that cached images take by default. An epoch reads a training image up to eight times.
+TRAIN_MEMORY_SHARE, VAL_MEMORY_SHARE = 0.6, 0.2
 
 
 class BatchIndex(NamedTuple):
@@ -58,17 +63,25 @@ class Batches(torch.utils.data.Dataset):
         seed: Decides the order of the images and their augmentation.
         cache: The folder for resized images.
         threads: How many threads fill that cache.
-        cache_bytes: The most that it may hold of each subset.
+        cache_bytes: The most that it may hold of each subset. With None, that follows the free memory and disk.
     """
 
     def __init__(
-        self, split: Split, recipe: Recipe, seed: int, cache: Path, threads: int = 1, cache_bytes: int = CACHE_BYTES
+        self,
+        split: Split,
+        recipe: Recipe,
+        seed: int,
+        cache: Path,
+        threads: int = 1,
+        cache_bytes: int | None = CACHE_BYTES,
     ) -> None:
         self._schedule, self._seed = Schedule(recipe, len(split.train)), seed
+        subsets = (split.train, cache, TRAIN_MEMORY_SHARE), (split.val, cache, VAL_MEMORY_SHARE), (split.test, None, 0)
         train, val, test = (
-            ImageCache(split.root, samples, split.info.pixels, recipe.imgsz, folder, threads, cache_bytes)
-            for samples, folder in [(split.train, cache), (split.val, cache), (split.test, None)]
+            ImageCache(split.root, samples, split.info.pixels, recipe.imgsz, folder, threads, cache_bytes, share)
+            for samples, folder, share in subsets
         )
+        self.training_images = train
         self._augmenters = {mix: Augmenter(train, recipe, mix=mix) for mix in (True, False)}
         self._scored = {"val": EvaluationBatches(val, recipe.batch), "test": EvaluationBatches(test, recipe.batch)}
 
@@ -136,12 +149,12 @@ class EvaluationBatches:
 
 
 def load_batches(
-    batches: Batches, indices: Iterable[BatchIndex], workers: int, *, pinned: bool
+    batches: Any, indices: Iterable[BatchIndex], workers: int, *, pinned: bool
 ) -> Generator[tuple[BatchIndex, Batch], None, None]:
     """Yield each index with its batch. One queue serves training and validation, so loaders never pause between them.
 
     Args:
-        batches: The cohort's batches.
+        batches: The cohort's `Batches`, or any other mapping from an index to a `Batch`.
         indices: Which of them to load, in order.
         workers: The number of loader processes. With 0, this process builds each batch when it is needed.
         pinned: Whether to pin the batches' memory, for quick copies to a GPU.
@@ -157,13 +170,22 @@ def load_batches(
         batches,
         batch_size=None,
         sampler=loaders,
-        collate_fn=_unchanged,
+        collate_fn=_shared,
         num_workers=workers,
         pin_memory=pinned,
         worker_init_fn=_tie_to_parent,
         multiprocessing_context=context if workers else None,
     )
-    yield from zip(ours, loader, strict=True)
+    for index, batch in zip(ours, loader, strict=True):
+        if batch is None:
+            break
+        yield index, batch
+    else:
+        return
+    logging.getLogger(__name__).warning(
+        "Shared memory is full, so training goes on without loader processes, more slowly. %s", SHARED_MEMORY_ADVICE
+    )
+    yield from load_batches(batches, chain([index], ours), workers=0, pinned=pinned)
 
 
 def _targets(class_ids: Sequence[NDArray], boxes: Sequence[NDArray]) -> Targets:
@@ -175,7 +197,16 @@ def _targets(class_ids: Sequence[NDArray], boxes: Sequence[NDArray]) -> Targets:
     )
 
 
-def _unchanged(batch: Any) -> Any:
+def _shared(batch: Any) -> Any:
+    """Move a loader's batch to shared memory, or return None if there is no room.
+
+    Left to the loader's queue, this would happen in a thread whose error is lost, and training would wait for ever.
+    """
+    try:
+        for tensor in (batch.pixels, *batch.targets) if torch.utils.data.get_worker_info() else ():
+            tensor.share_memory_()
+    except RuntimeError:
+        return None
     return batch
 
 

@@ -1,6 +1,8 @@
 """Save and load named tensors with a checksum, and load a finished run's network."""
 
 import json
+import os
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -15,9 +17,9 @@ from rsrepro.metrics.scores import ScoringProtocol
 from rsrepro.models.build import build_detector
 from rsrepro.models.detector import Detector
 from rsrepro.models.reads import replaying
-from rsrepro.models.weights import renamed
 from rsrepro.records import arrays_checksum, arrays_sha256
 from rsrepro.runs.folder import RunFolder
+from rsrepro.runs.old_formats import renamed
 from rsrepro.splits.info import split_info
 from rsrepro.studies.request import RunSpec
 from rsrepro.training.epochs import set_epoch
@@ -55,10 +57,11 @@ def load_trained(workspace: Workspace, spec: RunSpec, protocol: ScoringProtocol)
     return detector.eval()
 
 
-def save_tensors(path: Path, tensors: Mapping[str, Tensor], note: str = "{}") -> None:
+def save_tensors(path: Path, tensors: Mapping[str, Tensor], note: str = "{}", *, in_place: bool = False) -> None:
     """Write a safetensors file with a checksum and a JSON note, one tensor at a time.
 
     The library's own writer needs contiguous copies of all tensors at once, and hides the error of a full disk.
+    With `in_place` no file is replaced, but a crash can leave this one damaged.
     """
     arrays = dict(sorted(_arrays(tensors).items(), key=lambda item: -item[1].itemsize))  # Keeps each aligned.
     header: dict[str, object] = {"__metadata__": {"note": note, "sha256": arrays_checksum(arrays, note)}}
@@ -69,10 +72,13 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor], note: str = "{}") ->
         end += array.nbytes
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    with replacing(path) as file:
+    with path.open("wb") if in_place else replacing(path) as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for array in arrays.values():
             file.write(np.ascontiguousarray(array).data)
+        if in_place:
+            file.flush()
+            os.fsync(file.fileno())
 
 
 def load_tensors(path: Path) -> tuple[dict[str, Tensor], str]:
@@ -87,6 +93,17 @@ def load_tensors(path: Path) -> tuple[dict[str, Tensor], str]:
     if header.get("sha256") != arrays_checksum(_arrays(tensors), header.get("note", "")):
         raise DamagedTensors(f"{path} is damaged: its content does not match its checksum.")
     return tensors, header["note"]
+
+
+def load_checkpoint(folder: RunFolder) -> tuple[dict[str, Tensor], str]:
+    """Load a run's checkpoint. If it was cut short while it was overwritten, first restore it from its spare."""
+    try:
+        return load_tensors(folder.checkpoint)
+    except DamagedTensors:
+        if not folder.spare_checkpoint.exists():
+            raise
+    shutil.copyfile(folder.spare_checkpoint, folder.checkpoint)  # The spare is the next to be overwritten.
+    return load_tensors(folder.checkpoint)
 
 
 def tensors_sha256(tensors: Mapping[str, Tensor]) -> str:

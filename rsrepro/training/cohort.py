@@ -4,10 +4,11 @@ Each batch is loaded and augmented once, and every run takes a step on it.
 """
 
 import logging
+import math
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cache
 from itertools import cycle
 
@@ -20,9 +21,9 @@ from rsrepro.splits.store import load_split
 from rsrepro.studies.recipe import LOADER_KEYS
 from rsrepro.studies.request import RunSpec
 from rsrepro.training.batches import Batch, Batches, BatchIndex, load_batches
-from rsrepro.training.cuda_graphs import CudaStream
+from rsrepro.training.cuda_graphs import CaptureFailed, CudaStream, is_out_of_memory
 from rsrepro.training.epochs import epoch_obstacle
-from rsrepro.training.fast_path import choose_path, is_out_of_memory, training_obstacle
+from rsrepro.training.fast_path import choose_path, training_obstacle
 from rsrepro.training.job import OnStep, Outcome, Resources
 from rsrepro.training.run import TrainingRun
 from rsrepro.training.tensorboard import TensorBoardWriter
@@ -57,20 +58,27 @@ def train_cohort(
         torch.cuda.set_device(device)
     torch.set_num_threads(resources.threads)
     split = take_fraction(load_split(workspace, specs[0].split_id), recipe.fraction, recipe.train_fraction)
-    batches = Batches(split, recipe, specs[0].seed, workspace.cache, resources.workers + 1, resources.cache_bytes)
+    folder = resources.cache_folder or workspace.cache
+    batches = Batches(split, recipe, specs[0].seed, folder, resources.workers + 1, resources.cache_bytes)
+    if device.type != "cpu" and (cached := batches.training_images).kept_bytes < cached.nbytes:
+        _warn_once(
+            f"The cache holds {cached.kept_bytes / 1e9:.1f} GB of the training images. The rest are decoded again and "
+            f"again, and the GPU may wait. --cache-gb {math.ceil(cached.nbytes / 1e8) / 10} would hold them all."
+        )
 
-    with ExitStack() as exits:
-        cohort = _Cohort(device, on_step)
+    cohort = _Cohort(device, on_step)
+    # After a failed capture nothing is saved. Another process goes on from the last checkpoints.
+    with suppress(CaptureFailed), ExitStack() as exits:
         first_epoch = cache(lambda number: batches[BatchIndex(0, number)])
         for spec, stream in zip(specs, cycle([CudaStream(device) for _ in range(resources.lanes)])):
             with cohort.isolating_errors(spec), stream.queue():
                 run = TrainingRun(workspace, spec, split, resources, stream)
                 # Every run is checked and warmed up before any holds a graph, whose memory would add to theirs.
-                _choose_path(run, first_epoch)
+                _choose_path(run, first_epoch, resources.uncapturable.get(spec.variant_id))
                 if resources.tensorboard:
                     run.tensorboard = exits.enter_context(closing(TensorBoardWriter(workspace, spec)))
                 cohort.add(run)
-        if any(spec.model.user_code() for spec in specs):
+        if any(spec.model.user_code() or spec.model.fork for spec in specs):
             check = _patch_check()
             for run in cohort.runs.values():
                 run.before_writing = check
@@ -78,7 +86,7 @@ def train_cohort(
             start = min((len(run.history), run.trainer.steps) for run in cohort.runs.values())
             source = load_batches(batches, batches.indices(*start), resources.workers, pinned=device.type == "cuda")
             cohort.train(exits.enter_context(closing(source)), should_stop, resources.checkpoint_seconds)
-    return cohort.outcomes | {run_id: Outcome("stopped") for run_id in cohort.runs}
+    return {spec.id: cohort.outcomes.get(spec.id, Outcome("stopped")) for spec in specs}
 
 
 class _Cohort:
@@ -116,9 +124,12 @@ class _Cohort:
 
     @contextmanager
     def isolating_errors(self, spec: RunSpec) -> Iterator[None]:
-        """Remove the run from the cohort if the block finishes it or raises. A full disk stops all runs."""
+        """Remove the run from the cohort if the block ends it or raises. A full disk or a failed capture stops all."""
         try:
             yield
+        except CaptureFailed as error:
+            self.outcomes[spec.id] = Outcome("capture failed", str(error))
+            raise
         except Exception as error:
             if is_full_disk(error):
                 raise
@@ -150,11 +161,13 @@ class _Cohort:
                 run.checkpoint()
 
 
-def _choose_path(run: TrainingRun, first_epoch: Callable[[int], Batch]) -> None:
+def _choose_path(run: TrainingRun, first_epoch: Callable[[int], Batch], capture_fault: str | None) -> None:
     """Put a run on the fast path if that is safe. On a CPU, only say what would keep a user's code off it."""
     trainer, stream, name = run.trainer, run.stream, run.spec.model.name
     if reason := epoch_obstacle(trainer.detector, run.spec.recipe.epochs):
         _warn_once(f"{name} trains on the plain path, also on a GPU: {reason}.")
+    elif capture_fault:
+        _warn_once(f"{name} trains on the plain path: {capture_fault}.")
     elif stream.device.type != "cpu":
         images, targets = first_epoch(0).on(stream.device)
         trainer.take_path(choose_path(trainer.detector, images, targets, run.spec.recipe.amp, stream))

@@ -12,12 +12,23 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from rsrepro.errors import UserError
 from rsrepro.models.detector import Detector, LossTerms, Targets
 
 MIN_PADDED_OBJECTS = 128
 
 Output = TypeVar("Output")
 Work = Callable[[Tensor, Targets], Output]
+
+
+class CaptureFailed(Exception):
+    """A graph could not be captured. That can leave torch's allocator capturing for good, so the process must end."""
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Tell whether memory ran out. The text counts too, since cuDNN, cuBLAS and the CPU raise no special type."""
+    signs = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
 
 
 class CudaStream:
@@ -42,7 +53,10 @@ class CudaStream:
             torch.cuda.manual_seed(value)
 
     def with_own_memory(self) -> "CudaStream":
-        """Return the same stream with a new memory pool, which is freed when the returned object is dropped."""
+        """Return the same stream with a new memory pool, which is freed when the returned object is dropped.
+
+        Use it only before the stream has graphs of its own. Freeing a graph frees the cuBLAS workspace that they share.
+        """
         twin = copy.copy(self)
         twin._pool = None if self._cuda_stream is None else torch.cuda.graph_pool_handle()
         twin._graphs, twin._input_buffer = [], torch.empty(0)
@@ -113,7 +127,14 @@ class Graphs(Generic[Output]):
         padded = _padded(targets)
         key = images.shape, len(padded.class_ids)
         if key not in self._graphs:
-            self._graphs[key] = padded, self._stream.capture_graph(partial(work, self._images[images.shape], padded))
+            try:
+                captured = self._stream.capture_graph(partial(work, self._images[images.shape], padded))
+            except Exception as error:
+                if isinstance(error, UserError) or is_out_of_memory(error):
+                    raise
+                line = str(error).strip().partition("\n")[0]
+                raise CaptureFailed(f"its graph could not be captured ({type(error).__name__}: {line})") from error
+            self._graphs[key] = padded, captured
         held_targets, replay = self._graphs[key]
         for held, new in zip((self._images[images.shape], *held_targets), (images, *padded), strict=True):
             held.copy_(new)

@@ -24,7 +24,7 @@ from rsrepro.runs.old_formats import renamed
 from rsrepro.splits.split import Split
 from rsrepro.studies.request import RunSpec
 from rsrepro.training.batches import BatchIndex
-from rsrepro.training.checkpoint import DamagedTensors, load_tensors, save_tensors, tensors_sha256, under
+from rsrepro.training.checkpoint import DamagedTensors, load_checkpoint, save_tensors, tensors_sha256, under
 from rsrepro.training.cuda_graphs import CudaStream
 from rsrepro.training.epochs import begin_epoch
 from rsrepro.training.job import Resources
@@ -69,6 +69,7 @@ class TrainingRun:
         self.before_writing: Callable[[], None] = lambda: None  # Raises if nothing of this run may be kept.
         self._folder, self._split = RunFolder.of(workspace, spec.id), split
         self._threads, self._workers = resources.threads, resources.workers
+        self._overwrites = resources.overwrite_checkpoints
         self._labels = Labels.of(split.val)
         self._best: Snapshot | None = None
         self._validation: Validation | None = None
@@ -134,11 +135,13 @@ class TrainingRun:
             seconds=self.seconds,
             run_id=self.spec.id,
         )
-        save_tensors(self._folder.checkpoint, tensors, note.model_dump_json())
+        # Of two files that are overwritten in turn, one is always whole.
+        for path in [self._folder.spare_checkpoint] * self._overwrites + [self._folder.checkpoint]:
+            save_tensors(path, tensors, note.model_dump_json(), in_place=self._overwrites)
 
     def _resume(self) -> None:
         try:
-            tensors, text = load_tensors(self._folder.checkpoint)
+            tensors, text = load_checkpoint(self._folder)
             note = CheckpointNote.model_validate_json(text)
             if note.run_id not in (None, self.spec.id):
                 raise DamagedTensors(f"{self._folder.checkpoint} belongs to another run, {note.run_id}.")

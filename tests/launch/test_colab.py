@@ -35,7 +35,9 @@ def test_the_notebook_runs_and_continues_after_a_disconnect(tmp_path, monkeypatc
     workspace = Workspace(Path(os.environ["RSREPRO_WORKSPACE"]))
     assert workspace.root.is_relative_to(tmp_path)
 
-    install, doctor, split, train, status, report = (line[1:] for cell in others for line in cell.splitlines())
+    install, doctor, split, train, status, report = (
+        line[1:].replace("/content/", f"{tmp_path}/local/") for cell in others for line in cell.splitlines()
+    )
     assert install.startswith("pip install")
 
     def shell(command):
@@ -44,7 +46,10 @@ def test_the_notebook_runs_and_continues_after_a_disconnect(tmp_path, monkeypatc
         return output
 
     findings = shell(doctor)
-    assert all(words in findings for words in ("PyTorch", "gradients agree", "images a second", "Nothing to mend"))
+    assert all(
+        words in findings
+        for words in ("PyTorch", "delivers batches", "gradients agree", "images a second", "Nothing to fix")
+    )
     assert not workspace.root.exists()
     shell(split)
     with started(["bash", "-c", f"exec {train}"], env=os.environ, cwd=tmp_path) as process:
@@ -55,6 +60,8 @@ def test_the_notebook_runs_and_continues_after_a_disconnect(tmp_path, monkeypatc
 
     shell(split)
     assert "starts again" not in shell(train)
+    assert list(tmp_path.glob("local/cache/*.pixels")) and not list(workspace.root.rglob("*.pixels"))
+    assert not list(workspace.runs.glob("*/checkpoint.*"))
     assert "1 done" in shell(status)
     shell(f"{report} --no-figures")
     assert (workspace.report / "index.html").exists()

@@ -7,7 +7,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from rsrepro import api
+from rsrepro import api, host
 from rsrepro.errors import UserError, explain
 from rsrepro.launch import resources, tasks, trials
 from rsrepro.launch.launcher import Launcher
@@ -158,18 +158,28 @@ def test_models_that_cannot_be_sized_get_one_job_and_one_lane(machine, tmp_path,
     assert "could not be sized" in notes[0] and cause in notes[0]
 
 
-def test_a_gpu_job_says_how_large_a_cache_would_hold_the_training_images(machine, tmp_path):
+@pytest.mark.parametrize(("cache_gb", "cache_bytes"), [(10, 10**10), (None, None)])
+def test_a_gpus_cache_is_left_to_fit_the_machine_unless_it_is_given(machine, tmp_path, cache_gb, cache_bytes):
     def estimate(workspace, variants, resources):
-        profiled.append(resources.cache_bytes)
-        return ResourceEstimate({spec.variant_id: ModelProfile(1, 1, 1) for spec, _ in variants}, image_bytes=31.41e9)
+        assert resources.cache_bytes == cache_bytes
+        return ResourceEstimate({spec.variant_id: ModelProfile(1, 1, 1) for spec, _ in variants})
 
-    for cache_gb, note_count in [(10, 1), (31.5, 0)]:
-        launcher, notes = machine(T4, others={tasks.estimate_resources: estimate}, cache_gb=cache_gb)
-        workspace, profiled = make_workspace(tmp_path / "work"), []
-        request = ask(workspace, "ffr", ablation=True)
-        jobs = launcher.workload(request, statuses(workspace, request.run_specs())).jobs
-        assert {job.cache_bytes for job in jobs} == set(profiled) == {cache_gb * 10**9}
-        assert ["--cache-gb 31.5 would hold" in note for note in notes] == [True] * note_count
+    launcher, _ = machine(T4, others={tasks.estimate_resources: estimate}, cache_gb=cache_gb)
+    workspace = make_workspace(tmp_path / "work")
+    request = ask(workspace, "ffr", ablation=True)
+    jobs = launcher.workload(request, statuses(workspace, request.run_specs())).jobs
+    assert {job.cache_bytes for job in jobs} == {cache_bytes}
+
+
+@pytest.mark.parametrize(("free_mb", "loaders"), [(64, 0), (512, 4), (8000, 8)])
+def test_loaders_are_limited_by_shared_memory(machine, tmp_path, monkeypatch, free_mb, loaders):
+    monkeypatch.setattr("rsrepro.launch.workload.shared_memory_bytes", lambda: free_mb * 10**6)
+    launcher, _ = machine(T4, others={tasks.estimate_resources: lambda *_: ResourceEstimate()}, jobs=1, workers=8)
+    workspace = make_workspace(tmp_path / "work")
+    request = ask(workspace, "ffr", ablation=True)  # A validation batch has up to 50 MB.
+    workload = launcher.workload(request, statuses(workspace, request.run_specs()))
+    assert [job.workers for job in workload.jobs] == [loaders]
+    assert any("--shm-size" in advice for advice in workload.advice) == (loaders < 8)
 
 
 def test_speeds_are_measured_on_a_card_that_still_works(machine, tmp_path, monkeypatch):
@@ -189,18 +199,22 @@ def test_speeds_are_measured_on_a_card_that_still_works(machine, tmp_path, monke
     [
         ({"others": {tasks.describe_torch: raising(WorkerError("DLL load failed"))}}, [], "DLL load failed"),
         ({"listing": "Tesla P100, 6.0, 580.65.06"}, ["--device=0"], "whl/cu126"),
+        (
+            {"others": {tasks.try_loader: raising(Stopped()), tasks.try_training: lambda *_: None}},
+            ["--device=cpu"],
+            "--workers 0",
+        ),
     ],
 )
 def test_doctor_says_what_to_mend_where_pytorch_cannot_train(machine, tmp_path, setup, options, finding):
     machine(NO_KERNEL, **setup)
     code, output = rsrepro("doctor", *options, "--workspace", tmp_path / "work")
-    assert (code, "MEND" in output, finding in output) == (1, True, True), output
+    assert (code, "FIX" in output, finding in output) == (1, True, True), output
 
 
-def test_doctor_tells_of_kernels_that_disagree(monkeypatch):
+def test_doctor_tells_of_kernels_that_disagree():
     path = TrainingPath(graphs=True, reason="the gradients differ by 40%", difference=0.001)
-    monkeypatch.setattr(trials, "choose_path", lambda *_: path)
-    assert "differ by 40%" in next(trials.try_training(torch.device("cpu"), amp=False))
+    assert "differ by 40%" in trials._describe_check(path, on_gpu=True)
 
 
 def test_the_trial_of_a_device_notices_wrong_arithmetic(monkeypatch):
@@ -237,8 +251,8 @@ def control_groups(tmp_path, monkeypatch):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(f"{text}\n")
 
-    monkeypatch.setattr(resources, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(resources, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(host, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(host, "_OWN_CGROUPS", tmp_path / "own")
     return write
 
 
@@ -248,7 +262,7 @@ def control_groups(tmp_path, monkeypatch):
 )
 def test_memory_is_limited_by_any_control_group_above_us(control_groups, own, limit):
     control_groups(own, {"memory.max": "max", limit: "123456789"})
-    assert resources.usable_memory_bytes() == 123456789
+    assert host.usable_memory_bytes() == 123456789
 
 
 @pytest.mark.parametrize(
@@ -262,4 +276,4 @@ def test_cores_are_limited_by_a_containers_quota(control_groups, monkeypatch, ow
     monkeypatch.setattr("psutil.Process.cpu_affinity", lambda _: range(64), raising=False)
     monkeypatch.delenv("SLURM_CPUS_PER_TASK", raising=False)
     control_groups(own, files | {"cpu.max": "max 100000", "cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100000})
-    assert resources.usable_cores() == 3
+    assert host.usable_cores() == 3

@@ -70,9 +70,21 @@ class MockPool:
         return ["".join(spec.model.name for spec in worker.specs) for worker in self.cohorts]
 
 
+class MockSpec(RunSpec):
+    """A run of a model that exists only by name."""
+
+    @property
+    def variant_id(self):
+        return self.model.name
+
+    @property
+    def id(self):
+        return f"{self.model.name}-{self.seed}"
+
+
 def pending_runs(costs, seeds):
     return [
-        PendingRun(RunSpec(split_id="s", model=ModelSpec(name=name), recipe=Recipe(), seed=seed), cost, STEPS)
+        PendingRun(MockSpec(split_id="s", model=ModelSpec(name=name), recipe=Recipe(), seed=seed), cost, STEPS)
         for name, cost in costs.items()
         for seed in range(seeds)
     ]
@@ -250,6 +262,20 @@ def test_a_member_that_brings_its_cohort_down_is_singled_out(dispatch, kind):
     pool = MockPool(ABLATION, trouble)
     assert dispatch(pool, pending_runs(ABLATION, 1), [Resources()]) == {"c"}
     assert list(pool.steps.values()) == [STEPS] * 7
+
+
+def test_after_a_failed_capture_another_process_trains_that_model_on_the_plain_path(dispatch):
+    def trouble(worker, busy):
+        if not worker.resources.uncapturable:
+            first, *others = (spec.id for spec in worker.specs)
+            return "returned", {first: Outcome("capture failed", "why")} | dict.fromkeys(others, Outcome("stopped"))
+        return None
+
+    pool, runs, dismissed = MockPool(ABLATION, trouble), pending_runs(ABLATION, seeds=2), []
+    pool.dismiss = dismissed.append
+    assert not dispatch(pool, runs, [Resources("cuda:0")])
+    assert (dismissed, pool.names()) == (pool.cohorts[:1], ["abcdefgh"] * 3)
+    assert pool.cohorts[-1].resources.uncapturable == {runs[0].spec.variant_id: "why"}
 
 
 def test_a_refusal_lets_the_other_cohorts_checkpoint(dispatch):

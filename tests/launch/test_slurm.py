@@ -87,6 +87,8 @@ def test_an_array_has_a_task_per_cohort_with_the_resources_asked_for(cluster, wo
     name = next(workspace.slurm.glob("*.json")).stem
     asked = slurm("squeue", "--noheader", "--array", f"--name={name}", "--format=%l %c %m %a %k")
     assert asked.splitlines() == ["1:30:00 1 3G lab a b"] * 4
+    assert "NtasksPerN:B:S:C=1:" in slurm("scontrol", "show", "job", jobs[0].id)
+    assert " --ntasks=1 " in next(workspace.slurm.glob("*/*_submission.sh")).read_text()
     shown = rsrepro("status", "--workspace", workspace.root).output
     assert all(job.id in shown for job in jobs)
 

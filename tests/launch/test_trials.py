@@ -5,7 +5,6 @@ import torch
 
 from rsrepro.errors import UserError
 from rsrepro.launch import trials
-from rsrepro.training.job import Resources
 from tests.reports.fabricate import ask, make_workspace
 
 CODE = """from ultralytics.nn.modules import Detect
@@ -57,14 +56,6 @@ def test_rows_are_sized_by_their_own_recipes(tmp_path):
     coarse, fine = (trials.profile_model(workspace, spec, split, torch.device("cpu")) for spec in specs[:2])
     assert coarse.weight_bytes == fine.weight_bytes == pytest.approx(4 * 3.02e6, rel=0.01)
     assert fine.step_bytes > 2 * coarse.step_bytes > 0
-
-
-def test_the_loader_is_timed_within_the_cache_and_tells_what_a_whole_one_takes(workspace):
-    spec = ask(workspace, "ffr", cuda=False, ablation=True, datasets=["toy"], settings={"imgsz": 64}).run_specs()[0]
-    *_, image_bytes = trials.profile_loader(workspace, spec, Resources(cache_bytes=0))
-    assert not list(workspace.cache.glob("*.pixels"))
-    trials.profile_loader(workspace, spec, Resources())
-    assert max(path.stat().st_size for path in workspace.cache.glob("*.pixels")) == image_bytes
 
 
 def test_the_peak_counts_what_is_held_at_once(capfd):

@@ -1,8 +1,13 @@
+import sys
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import torch
 
-from rsrepro.training.batches import BatchIndex, load_batches
+from rsrepro.training import images
+from rsrepro.training.batches import Batches, BatchIndex, load_batches
+from rsrepro.training.images import ImageCache
 from tests.training.helpers import batches_of, tiny_recipe
 
 PLAIN = dict.fromkeys(["mosaic", "mixup", "hsv_h", "hsv_s", "hsv_v", "translate", "scale", "fliplr"], 0)
@@ -38,6 +43,45 @@ def test_the_last_epochs_have_neither_mosaic_nor_mixup(scenes, epoch, closed):
 def test_images_beyond_the_cache_budget_are_the_same(scenes, budget):
     assert epoch_of(scenes, tiny_recipe(), cache_bytes=budget) == epoch_of(scenes, tiny_recipe())
     assert any(file.stat().st_size <= budget for file in scenes[0].cache.glob("*.pixels")) == bool(budget)
+
+
+def test_a_cache_follows_the_memory_and_the_disk_and_keeps_what_it_has(scenes, tmp_path, monkeypatch):
+    split = scenes[1]
+    plain = ImageCache(split.root, split.train, split.info.pixels, 64)
+    monkeypatch.setattr(images, "FILE_BYTES", 30_000)
+    monkeypatch.setattr(images, "CACHE_BYTES", 0)
+    for memory_bytes, disk_bytes, limit in [
+        (10**9, 0, 0),
+        (120_000, 10**9, 60_000),
+        (0, 0, 60_000),
+        (10**9, 130_000, 90_000),
+    ]:
+        monkeypatch.setattr(images, "usable_memory_bytes", Mock(return_value=memory_bytes))
+        monkeypatch.setattr("shutil.disk_usage", Mock(return_value=Mock(free=disk_bytes)))
+        cache = ImageCache(split.root, split.train, split.info.pixels, 64, tmp_path, cache_bytes=None, memory_share=0.5)
+        assert limit - 30_000 < cache.kept_bytes <= limit < cache.nbytes
+        assert sum(file.stat().st_size for file in tmp_path.glob("*.pixels")) == cache.kept_bytes
+        assert all(np.array_equal(cache[index], plain[index]) for index in range(len(split.train)))
+
+
+class WithoutSharedMemory(Batches):
+    """From its third batch on, a loader can make no file, which stands for a full /dev/shm."""
+
+    def __getitem__(self, index):
+        import resource
+
+        if index.number == 2 and torch.utils.data.get_worker_info():
+            resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+        return super().__getitem__(index)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only there is shared memory a file.")
+def test_every_batch_arrives_although_shared_memory_fills_up(scenes, caplog):
+    batches = WithoutSharedMemory(scenes[1], tiny_recipe(epochs=1), 96, scenes[0].cache)
+    loaded = dict(load_batches(batches, batches.indices(), workers=1, pinned=False))
+    assert list(loaded) == list(batches.indices())
+    assert all(torch.equal(batch.pixels, batches[index].pixels) for index, batch in loaded.items())
+    assert "Shared memory is full" in caplog.text
 
 
 def test_validation_boxes_map_back_to_the_labels(scenes):

@@ -1,8 +1,11 @@
+import os
+
 import numpy as np
 import pytest
 import torch
 
 from rsrepro.training.checkpoint import DamagedTensors, load_tensors, save_tensors, tensors_sha256
+from tests.training.helpers import TinyTraining, tiny_model
 
 WEIGHT = torch.arange(24.0).view(1, 2, 3, 4)
 
@@ -30,3 +33,20 @@ def test_damage_is_noticed(tmp_path, damage):
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(DamagedTensors, match="damaged"):
         load_tensors(path)
+
+
+@pytest.mark.parametrize("torn", ["checkpoint", "spare_checkpoint"])
+def test_overwritten_checkpoints_stay_the_same_two_files_and_either_may_be_torn(scenes, tmp_path, caplog, torn):
+    training = TinyTraining(scenes, tmp_path)
+    spec = training.spec(tiny_model(tmp_path))
+    folder = training.folder(spec)
+    folder.path.mkdir(parents=True)
+    training.train(spec, batches=2, overwrite_checkpoints=True)
+    for path in (folder.checkpoint, folder.spare_checkpoint):  # A link stands for the bin, which keeps a deleted file.
+        (tmp_path / path.name).hardlink_to(path)
+    training.train(spec, batches=1, overwrite_checkpoints=True)
+    assert (tmp_path / folder.checkpoint.name).samefile(folder.checkpoint)
+    os.truncate(getattr(folder, torn), 1000)
+    assert training.train(spec, overwrite_checkpoints=True) == ["final"]
+    assert (training.reports[spec.id][0][0], caplog.text) == (3, "")
+    assert [path.stat().st_size for path in tmp_path.glob("checkpoint.*")] == [0, 0]

@@ -1,23 +1,30 @@
 """The check at the start of a GPU's job, with faults planted in the fast path. On a CPU a graph's work simply runs."""
 
+import sys
+from functools import cache
+
 import pytest
 import torch
 from torch import nn
 
 from rsrepro.catalog.names import resolve_model
 from rsrepro.models import yolo, yolo_loss
+from rsrepro.models.blocks.sdde import DeformableConv
 from rsrepro.models.build import build_detector
 from rsrepro.models.detector import Targets, place
-from rsrepro.training import fast_path, kernels
+from rsrepro.training import cuda_graphs, fast_path, kernels
 from rsrepro.training.batches import BatchIndex
 from rsrepro.training.checkpoint import tensors_sha256
-from rsrepro.training.cuda_graphs import CudaStream
+from rsrepro.training.cuda_graphs import CaptureFailed, CudaStream, PlainStep
 from rsrepro.training.fast_path import TrainingPath, choose_path, training_obstacle
 from rsrepro.training.schedule import Schedule
 from rsrepro.training.trainer import Trainer
 from tests.training.helpers import CPU, batches_of, tiny_model, tiny_recipe
 
-norm_kernel = pytest.importorskip("rsrepro.training.kernels.norm")
+pytest.importorskip("triton")
+
+from rsrepro.training.kernels import deformable
+from rsrepro.training.kernels import norm as norm_kernel
 
 YOLO26 = "end2end: true\nreg_max: 1"
 PLAIN_LAYERS = """
@@ -40,7 +47,8 @@ def norm_silu(norm, maps):
 def quick_kernel(monkeypatch):
     """Triton's interpreter is slow, and test_kernels.py checks the real kernel."""
     monkeypatch.setattr(norm_kernel.FusedNorm, "forward", norm_silu)
-    monkeypatch.setattr(fast_path, "kernel_fault", lambda *_: None)
+    monkeypatch.setattr(deformable.FusedDeformableConv, "forward", DeformableConv.forward)
+    monkeypatch.setattr(fast_path, "kernel_fault", cache(kernels.kernel_fault.__wrapped__))
 
 
 @pytest.fixture
@@ -94,7 +102,7 @@ def wrong_gradient(norm, maps):
 
 
 def wrong_statistics(norm, maps):
-    norm.momentum = 0.1
+    norm.momentum = 0.11
     return norm_silu(norm, maps)
 
 
@@ -109,26 +117,90 @@ def wrong_in_half_precision(norm, maps):
 @pytest.mark.parametrize(
     ("kernel", "reason"),
     [
-        (wrong_output, "differ from the plain path's by"),
-        (wrong_gradient, "gradients differ"),
-        (wrong_statistics, "norm statistics differ"),
-        (no_kernel, "fails with RuntimeError: no kernel image is available"),
-        (wrong_in_half_precision, "differ from the plain path's by nan"),
+        (wrong_output, "its output differs from the plain layer's by 50"),
+        (wrong_gradient, "its gradient of input 1 differs"),
+        (wrong_statistics, "its running_mean differs"),
+        (no_kernel, "(no kernel image is available)"),
+        (wrong_in_half_precision, "in torch.float16, its output differs"),
     ],
 )
 def test_a_faulty_kernel_is_left_out(tmp_path, batch, monkeypatch, kernel, reason):
     monkeypatch.setattr(norm_kernel.FusedNorm, "forward", kernel)
-    path = choose_path(built(tiny_model(tmp_path)), *batch, kernel is wrong_in_half_precision, CudaStream(CPU))
+    path = choose_path(built(tiny_model(tmp_path)), *batch, False, CudaStream(CPU))
     assert (path.graphs, path.kernels) == (True, False)
     assert reason in path.describe()
     assert "\n" not in path.describe()
 
 
-def test_half_precision_alone_is_no_fault(tmp_path, batch):
-    assert choose_path(built(tiny_model(tmp_path, settings=YOLO26)), *batch, True, CudaStream(CPU)).kernels
+def test_a_kernel_with_no_gradient_for_sddes_offsets_is_left_out(monkeypatch):
+    def blind(layer, x, offsets, modulation):
+        return DeformableConv.forward(layer, x, offsets.detach() + 0 * offsets, modulation)
+
+    monkeypatch.setattr(deformable.FusedDeformableConv, "forward", blind)
+    assert "gradient of input 2 differs" in fast_path.kernel_fault("deformable convolution", CPU)
 
 
-@pytest.mark.parametrize("fault", ["loss", "padding", "replay", "capture"])
+def test_a_norm_that_is_also_called_without_its_activation_is_not_fused(tmp_path, batch):
+    source = """
+    class Mine(nn.Module):
+        def __init__(self, channels):
+            super().__init__()
+            self.layers = nn.Sequential(nn.BatchNorm2d(channels), nn.SiLU())
+
+        def forward(self, x):
+            return self.layers(x) + self.layers[0](x)
+    """
+    path = choose_path(built(tiny_model(tmp_path, source)), *batch, False, CudaStream(CPU))
+    assert (path.graphs, path.kernels, "in the outputs" in path.reason) == (True, False, True)
+
+
+def test_a_kernel_that_is_wrong_only_on_the_models_own_shapes_is_left_out(tmp_path, batch, monkeypatch):
+    monkeypatch.setattr(norm_kernel.FusedNorm, "forward", lambda n, x: norm_silu(n, x) * (1 + 0.1 * (x.shape[1] == 16)))
+    path = choose_path(built(tiny_model(tmp_path)), *batch, False, CudaStream(CPU))
+    assert (path.graphs, path.kernels, "10% in the output of a FusedNorm" in path.reason) == (True, False, True)
+
+
+def test_without_triton_the_path_says_what_is_left(tmp_path, batch, monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    monkeypatch.delitem(sys.modules, norm_kernel.__name__)
+    path = choose_path(built(tiny_model(tmp_path)), *batch, False, CudaStream(CPU))
+    assert path.describe().startswith("part of the fast path, as a graph of ordinary layers, and validates without")
+
+
+def test_half_precision_and_gradients_that_are_truly_zero_are_no_fault(tmp_path, batch):
+    model = tiny_model(tmp_path, PLAIN_LAYERS, settings=YOLO26)  # Its convolution has a bias before a norm.
+    assert choose_path(built(model), *batch, True, CudaStream(CPU)).describe() == "the fast path"
+
+
+@pytest.mark.parametrize(
+    ("model", "part", "factor"),
+    [
+        ("ffr-yolo", "pre_head_16.channel_gate.0.bias", 0.0),
+        ("haf-yolo", "offset_hidden.bias", 0.0),
+        ("yolo26n", "cv3.0.0.0.bn.weight", 0.9),
+    ],
+)
+def test_a_graph_that_is_wrong_in_one_small_layer_is_found(batch, monkeypatch, model, part, factor):
+    def differentiate(step, images, targets):
+        terms, gradients = PlainStep._differentiate(step, images, targets)
+        names = [name for name, parameter in step._detector.named_parameters() if parameter.requires_grad]
+        return terms, [each * (factor if part in name else 1) for name, each in zip(names, gradients, strict=True)]
+
+    monkeypatch.setattr(cuda_graphs.GraphedStep, "_differentiate", differentiate)
+    path = choose_path(built(resolve_model(model)), *batch, False, CudaStream(CPU))
+    assert (path.graphs, part in path.reason) == (False, True), path
+
+
+def test_a_failed_capture_is_not_survived_in_this_process(tmp_path, batch, monkeypatch):
+    def failing(stream, work):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    monkeypatch.setattr(CudaStream, "capture_graph", failing)
+    with pytest.raises(CaptureFailed, match="operation not permitted"):
+        choose_path(built(tiny_model(tmp_path)), *batch, False, CudaStream(CPU))
+
+
+@pytest.mark.parametrize("fault", ["loss", "padding", "replay", "frozen"])
 def test_a_fault_in_the_static_loss_or_the_graph_gives_the_plain_path(tmp_path, batch, monkeypatch, fault):
     def padded_with_real_boxes(targets, count):
         boxes = torch.tensor([[8.0, 8, 56, 56]]).expand(count, 4)
@@ -139,15 +211,17 @@ def test_a_fault_in_the_static_loss_or_the_graph_gives_the_plain_path(tmp_path, 
     def replaying_nothing(stream, work):
         return lambda: dict(zip("abc", torch.ones(3), strict=True))
 
-    def failing(stream, work):
-        raise RuntimeError("operation not permitted when stream is capturing")
+    def keeping_its_first_images(stream, work):
+        function, images, targets = work.func, *work.args
+        first = cache(images.clone)
+        return lambda: function(first(), targets)
 
     monkeypatch.setattr(
         *{
             "loss": (yolo, "yolo_loss", lambda *arguments: yolo_loss.scaled(yolo_loss.yolo_loss(*arguments), 1.1)),
             "padding": (Targets, "padded", padded_with_real_boxes),
             "replay": (CudaStream, "capture_graph", replaying_nothing),
-            "capture": (CudaStream, "capture_graph", failing),
+            "frozen": (CudaStream, "capture_graph", keeping_its_first_images),
         }[fault]
     )
     path = choose_path(built(tiny_model(tmp_path, settings=YOLO26)), *batch, False, CudaStream(CPU))
@@ -157,10 +231,10 @@ def test_a_fault_in_the_static_loss_or_the_graph_gives_the_plain_path(tmp_path, 
 
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError(), RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")], ids=repr)
 def test_lack_of_memory_is_not_a_reason_to_train_slowly(tmp_path, batch, monkeypatch, error):
-    def full(norm, maps):
+    def full(stream, work):
         raise error
 
-    monkeypatch.setattr(norm_kernel.FusedNorm, "forward", full)
+    monkeypatch.setattr(CudaStream, "capture_graph", full)
     with pytest.raises(type(error)):
         choose_path(built(tiny_model(tmp_path)), *batch, False, CudaStream(CPU))
 
@@ -169,6 +243,7 @@ def test_a_kernel_is_tried_backward_too_and_an_old_card_gets_no_atomics(monkeypa
     def broken(*_):
         raise RuntimeError("ptxas failed")
 
+    monkeypatch.undo()
     monkeypatch.setattr("rsrepro.training.kernels.deformable._Samples.backward", broken)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (6, 0))
     fault = kernels.kernel_fault.__wrapped__

@@ -66,6 +66,19 @@ def test_no_step_is_warmed_up_once_a_graph_holds_memory(scenes, tmp_path, monkey
     assert warm_ups == [0, 0, 0, 0]
 
 
+def test_a_failed_capture_stops_the_cohort_and_the_model_can_go_on_without_graphs(scenes, tmp_path, monkeypatch):
+    def failing(stream, work):
+        raise RuntimeError("operation failed during capture")
+
+    monkeypatch.setattr(CudaStream, "capture_graph", failing)
+    training = TinyTraining(scenes, tmp_path)
+    specs = [training.spec(tiny_model(tmp_path), epochs=1, lr0=rate) for rate in (0.01, 0.02)]
+    with second_device():
+        assert training.train(*specs, device=DEVICE.type) == ["capture failed", "stopped"]
+        uncapturable = {specs[0].variant_id: training.errors[0]}
+        assert training.train(specs[0], device=DEVICE.type, uncapturable=uncapturable) == ["final"]
+
+
 def test_a_tensor_left_on_the_cpu_fails(scenes, tmp_path):
     training = TinyTraining(scenes, tmp_path)
     spec = training.spec(model_of("a literal", tmp_path))

@@ -118,3 +118,5 @@ class FusedDeformableConv(DeformableConv):
         samples = _Samples.apply(*(channels_last(maps).contiguous() for maps in (x, offsets, modulation)))
         weight = F.pad(channels_last(self.weight), (0, x.shape[1] - self.in_channels))
         return channels_first(F.linear(samples.flatten(3), weight.flatten(1)))
+
+    plain_forward = DeformableConv.forward

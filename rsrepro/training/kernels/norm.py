@@ -169,3 +169,6 @@ class FusedNorm(torch.nn.BatchNorm2d):
         if maps.numel() == maps.shape[1]:  # The running variance would become NaN, and the run would seem to diverge.
             raise ValueError(f"Batch norm needs more than 1 value per channel when training, got {tuple(maps.shape)}")
         return _NormSiLU.apply(maps, self.weight, self.bias, self)
+
+    def plain_forward(self, maps: Tensor) -> Tensor:
+        return torch.nn.functional.silu(super().forward(maps))
