@@ -20,6 +20,7 @@ from rsrepro.launch.pool import Stopped
 from rsrepro.records import Record, read_checksummed, write_checksummed
 from rsrepro.runs.folder import RunFolder
 from rsrepro.runs.requests import RunStatus, save_request, statuses
+from rsrepro.runs.stages import next_round
 from rsrepro.studies.request import Request
 from rsrepro.workspace import Workspace
 
@@ -61,6 +62,7 @@ def submit(
     node_observer: MakeObserver | None = None,
     *,
     dry_run: bool = False,
+    retries: bool = True,
 ) -> Submission | None:
     """Submit the runs that are neither final nor queued, and then a job that measures sizes and speeds.
 
@@ -72,6 +74,7 @@ def submit(
         observer: Receives the progress of the checks on this machine.
         node_observer: Makes the observer that each task writes its log with.
         dry_run: Only tell the observer what would be trained.
+        retries: Train failed runs again.
 
     Returns:
         The submission, or None if nothing had to be submitted.
@@ -82,12 +85,13 @@ def submit(
         raise UserError("--slurm needs Slurm's sbatch, which is not on this machine's PATH.")
     with Launcher(workspace, observer=observer) as launcher:
         try:
-            request = launcher.identify(request)
+            request = next_round(workspace, launcher.identify(request), retries=retries)
             observer.on_start(request, [f"the Slurm partition {slurm.partition}"])
             if dry_run:
                 return None
             specs = request.run_specs()
-            unfinished = launcher.check(request, specs)
+            asked = [run.spec for run in statuses(workspace, specs) if retries or run.state != "failed"]
+            unfinished = launcher.check(request, asked)
         except Stopped:
             raise KeyboardInterrupt from None
     save_request(workspace, request)
@@ -100,7 +104,8 @@ def submit(
     if not cohorts and (jobs or not any(map(_is_unmeasured, statuses(workspace, specs)))):
         return None
 
-    job = _NodeJob(workspace, request, replace(options, devices=() if slurm.gpus else ("cpu",)), node_observer)
+    later = replace(slurm, extras=[each for each in slurm.extras if not each.lstrip("-").startswith("dependency")])
+    job = _NodeJob(workspace, request, replace(options, devices=() if slurm.gpus else ("cpu",)), node_observer, later)
     name = f"rsrepro-{uuid.uuid4().hex[:8]}"
     executor = _executor(workspace, name, slurm)
     try:
@@ -137,12 +142,16 @@ def queued_jobs(workspace: Workspace) -> list[QueuedJob]:
 
 @dataclass(frozen=True)
 class _NodeJob(submitit.helpers.Checkpointable):
-    """The work of one Slurm task. It trains the runs that it is called with, or measures if there are none."""
+    """The work of one Slurm task. It trains the runs that it is called with, or measures if there are none.
+
+    In a screen, the job that would measure submits the next round instead, until there is none.
+    """
 
     workspace: Workspace
     request: Request
     options: LaunchOptions
     make_observer: MakeObserver | None
+    slurm: SlurmOptions | None = None  # For the next round of a screen.
 
     def __call__(self, run_ids: tuple[str, ...]) -> None:
         workspace, request = self.workspace, self.request
@@ -152,6 +161,8 @@ class _NodeJob(submitit.helpers.Checkpointable):
             if run_ids:
                 # The data is checked again here: the job may have waited for days.
                 launcher.train(request, launcher.check(request, [s for s in request.run_specs() if s.id in run_ids]))
+            elif self.slurm and next_round(workspace, request).seed_counts != request.seed_counts:
+                submit(workspace, request, self.options, self.slurm, observer, self.make_observer, retries=False)
             else:
                 launcher.measure(request)
         # SIGUSR2 warns of the time limit or of pre-emption. Now that the work is saved, submitit may requeue the job.
@@ -192,7 +203,7 @@ def _save_submission(workspace: Workspace, submission: Submission) -> None:
 
 
 def _is_unmeasured(run: RunStatus) -> bool:
-    return run.state == "done" and run.folder.cost() is None and run.folder.weights("strict").exists()
+    return run.state == "done" and not getattr(run.folder.cost(), "fps", None) and run.folder.weights("strict").exists()
 
 
 def _by_cohort(runs: Sequence[RunStatus]) -> list[tuple[str, ...]]:

@@ -154,7 +154,7 @@ def within_shared_memory(jobs: list[Resources], batch_bytes: int) -> tuple[list[
 
 def schedule_of(recipe: Recipe, split: SplitInfo) -> Schedule:
     """Return a recipe's schedule on a split. With `fraction`, the true subset may differ by a few images."""
-    return Schedule(recipe, max(round(split.train_images * recipe.fraction), 1))
+    return Schedule(recipe, max(round(split.train_images * (recipe.train_fraction or recipe.fraction)), 1))
 
 
 def cost_left(runs: Iterable[PendingRun]) -> float:
