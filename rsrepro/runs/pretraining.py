@@ -6,7 +6,7 @@ data.yaml. What is found before training is kept, since those places may be gone
 
 import pickletools
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
@@ -85,16 +85,21 @@ def _find_images(workspace: Workspace, weights: Weights) -> set[str]:
 def _sources(workspace: Workspace, weights: Weights | None) -> Iterator[RunFolder]:
     """Yield the run that made the weights, then the run whose weights that started from, and so on."""
     runs = list_runs(workspace)
-    while weights and (source := next((run for run in runs if _made(run, weights)), None)):
+    while weights and (source := _maker(workspace, runs, weights)):
         yield source
         runs.remove(source)
         weights = spec.model.weights if (spec := source.spec()) else None
 
 
-def _made(run: RunFolder, weights: Weights) -> bool:
-    if weights.file_name.startswith(f"{run.id}/"):  # Results of the first format list no files.
-        return True
-    return weights.sha256.encode() in (intact_json(run.record_path("result"), run.id) or b"")
+def _maker(workspace: Workspace, runs: Sequence[RunFolder], weights: Weights) -> RunFolder | None:
+    """Find the run whose result lists the weights' hash, or that the weights name."""
+    # Results of the first format list no files, and `export --pt` writes its run's id into the checkpoint.
+    named = [weights.file_name, *_values_of("run", _texts_in(_file_of(workspace, weights)))]
+    for run in runs:
+        result = intact_json(run.record_path("result"), run.id) or b""
+        if weights.sha256.encode() in result or any(run.id in name for name in named):
+            return run
+    return None
 
 
 def _earlier_splits(workspace: Workspace, weights: Weights) -> Iterator[Split]:
@@ -110,8 +115,7 @@ def _listed_images(workspace: Workspace, weights: Weights) -> set[str]:
     texts = _texts_in(_file_of(workspace, weights))
     # The path is relative to where it was trained from, and its trainer writes runs/detect/NAME/weights under there.
     folders = [*(weights.path.resolve().parents if weights.path else ()), Path.cwd()]
-    names = (value for key, value in pairwise(texts) if key == "data")
-    for file in dict.fromkeys(folder / name for name in names for folder in folders):
+    for file in dict.fromkeys(folder / name for name in _values_of("data", texts) for folder in folders):
         with suppress(OSError, ValueError, UserError):
             if file.is_file():
                 from rsrepro.datasets.read import read_dataset  # It is slow to import, and seldom needed.
@@ -128,6 +132,10 @@ def _texts_in(checkpoint: Path) -> list[str]:
         pickled = archive.read(next(name for name in archive.namelist() if name.endswith("/data.pkl")))
         return [value for _, value, _ in pickletools.genops(pickled) if isinstance(value, str)]
     return []
+
+
+def _values_of(key: str, texts: Sequence[str]) -> list[str]:
+    return [value for earlier, value in pairwise(texts) if earlier == key]
 
 
 def _remembered(workspace: Workspace, weights: Weights) -> set[str]:

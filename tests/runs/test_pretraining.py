@@ -32,6 +32,12 @@ def trained_weights(workspace, split, start=None):
     return weights_at(folder.weights("paper"))
 
 
+def checkpoint(path, content):
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("best/data.pkl", pickle.dumps(content, 2))
+    return weights_at(path)
+
+
 def in_both(first, second):
     return len({sample.sha256 for sample in first} & {sample.sha256 for sample in second})
 
@@ -51,6 +57,8 @@ def test_a_run_is_found_by_its_weights_content_and_so_is_the_run_that_it_started
     assert seen > 3 and seen_images(workspace, copy, second, "val") == seen
     assert f"trained on {seen} of the 12 validation images" in warnings(workspace, copy, "b")
     assert not warnings(workspace, copy, "a")
+    exported = checkpoint(tmp_path / "exported.pt", {"run": earliest.path.parent.name})
+    assert seen_images(workspace, exported, second, "val") == seen
     assert seen_images(workspace, trained_weights(workspace, second, copy), second, "val") == seen
 
 
@@ -79,7 +87,5 @@ def test_an_ultralytics_checkpoint_is_traced_through_its_data_yaml(workspace, tm
     path = tmp_path / "runs" / "detect" / "train" / "weights" / "best.pt"
     path.parent.mkdir(parents=True)
     content = {"names": dict(enumerate(names)), "train_args": {"model": "m.yaml", "data": data.format(folder=tmp_path)}}
-    with zipfile.ZipFile(path, "w") as archive:
-        archive.writestr("best/data.pkl", pickle.dumps(content, 2))
-    said = warnings(workspace, weights_at(path), "b")
+    said = warnings(workspace, checkpoint(path, content), "b")
     assert words in said and bool(said) == bool(words)
