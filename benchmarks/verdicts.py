@@ -98,7 +98,7 @@ def tries(rng, options):
     print("Some one of 30 useless modules helps")
     after = [family([(model, 5) for model in range(count + 1)]) for count in range(30)]
     outcomes = {}
-    for _ in range(4 * options.trials):
+    for _ in range(20 * options.trials):
         found = {}
         for noise in draw_gains(rng, 30, 5):
             gains = [estimate(own, estimated_variance(rng)) for own in noise]

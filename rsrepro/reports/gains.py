@@ -1,10 +1,12 @@
 """Estimate gains and effects from an experiment's runs. Rows are compared only where they were scored alike."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import wraps
-from typing import Any, NamedTuple, TypeVar, cast
+from dataclasses import dataclass
+from functools import cached_property, wraps
+from typing import Any, TypeVar, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rsrepro.metrics.scores import ScoredSubset, ScoringProtocol
 from rsrepro.reports.experiment import Experiment, reported_subset
@@ -20,12 +22,17 @@ JUDGED_METRICS: tuple[AccuracyMetric, ...] = ("map50", "map50_95")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-class Resampled(NamedTuple):
+@dataclass(frozen=True)
+class Resampled:
     """A done run with its replicate scores."""
 
     spec: RunSpec
     analysis: Analysis
     supplement: Supplement
+
+    @cached_property
+    def replicates(self) -> dict[str, NDArray[np.float64]]:
+        return {metric: np.array(getattr(self.analysis, metric)) for metric in JUDGED_METRICS}
 
 
 def once(function: _Function) -> _Function:
@@ -133,7 +140,7 @@ def add_sample_noise(
         by_fold.setdefault(fold, []).extend(runs)
     if not by_fold or any(len({run.analysis.draws for run in runs}) > 1 for runs in by_fold.values()):
         return estimate
-    gains = (np.dot(weights, [getattr(run.analysis, metric) for run in runs]) for runs in runs_by_seed)
+    gains = (np.dot(weights, [run.replicates[metric] for run in runs]) for runs in runs_by_seed)
     return estimate.with_replicates(gains, min(map(_scenes, by_fold.values())), folds)
 
 
