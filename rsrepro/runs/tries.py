@@ -4,7 +4,7 @@ Tries are read from the requests. `carry_tries` keeps them where their requests 
 of a model.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
 
 from rsrepro.errors import UserError
@@ -85,13 +85,15 @@ def list_tries(workspace: Workspace) -> list[Try]:
     """List the tries of every request, and those that were carried here, oldest first."""
     tries = list(_carried(workspace))
     for saved in list_saved_requests(workspace):
-        tries += tries_of(workspace, saved.request, saved.first_asked_at or saved.asked_at)
+        if not saved.is_restated:
+            tries += tries_of(workspace, saved.request, saved.first_asked_at or saved.asked_at)
     return _in_order(tries)
 
 
-def carry_tries(source: Workspace, target: Workspace) -> None:
+def carry_tries(source: Workspace, target: Workspace, is_wanted: Callable[[Try], bool] = lambda each: True) -> None:
     """Keep in `target` what `source` has scored, so that exporting or forgetting a study does not lower the count."""
-    if tries := _in_order([*_carried(target), *(each for each in list_tries(source) if each.is_scored)]):
+    scored = (each for each in list_tries(source) if each.is_scored and is_wanted(each))
+    if tries := _in_order([*_carried(target), *scored]):
         write_checksummed(target.root / TRIES_FILE, _Carried(tries=tuple(tries)), TRIES_FILE)
 
 
