@@ -14,7 +14,7 @@ from rich.text import Text
 
 from rsrepro import api
 from rsrepro.cli.common import ProtocolName, WorkspaceOption, console, progress_bar
-from rsrepro.reports.render.table import TO_FILL, Cell, PrintedTable, one_line
+from rsrepro.reports.render.table import TO_FILL, Cell, Chapter, PrintedTable, one_line
 from rsrepro.utils import counted
 from rsrepro.workspace import DEFAULT_WORKSPACE
 
@@ -61,47 +61,70 @@ def report(
 def print_report(written: "Report") -> None:
     """Print the answer and the rows of the experiment last asked for, and a line for each of the others."""
     chapter, *others = written.chapters
-    width = min(console.width, _WIDEST)
-
-    def prose(text: str, style: str = "", indent: str = "") -> list[Text]:
-        lines = textwrap.wrap(
-            one_line(text), width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
-        )
-        return [Text(line, style) for line in lines]
-
-    above = [] if chapter.is_screen else prose(chapter.title, "bold underline")
+    answer = [] if chapter.headlines else _prose(chapter.answer, "bold")
     for headline in chapter.headlines:
-        above += prose(headline.text, "bold") + prose(headline.remarks)
-    if not chapter.headlines:
-        above += prose(chapter.answer, "bold")
-    below = prose(f"{chapter.overview.caveats if chapter.overview else ''} {chapter.progress}", "dim")
-    steps = [(TO_FILL, command) for group in chapter.results for command in group[0].commands][:1]
-    # A command is never broken, so that it can be copied.
-    next_steps = [
-        line for why, command in (*chapter.next_steps, *steps) for line in (*prose(why), Text(f"  {command}"))
-    ]
-    below += [] if chapter.is_screen else next_steps
-    for other in others[:_MOST_OTHERS]:
-        answers = "; ".join(headline.short for headline in other.headlines) or "no gains yet"
-        below += prose(f"Also {other.folder.as_posix()}: {answers}.", indent="  ")
-    if len(others) > _MOST_OTHERS:
-        below += prose(f"And {len(others) - _MOST_OTHERS} more.")
-    warnings = list(dict.fromkeys(warning for each in written.chapters for warning in each.warnings))
-    figures = (figure for each in written.chapters for figure in each.figures if figure.is_requested and figure.omitted)
-    warnings += dict.fromkeys(f"Not drawn: {figure.title}. {figure.omitted}" for figure in figures)
+        answer += _prose(headline.text, "bold") + _prose(headline.remarks)
+    ending = [*_other_lines(others), *_warning_lines(written), *_prose(f"Tables and figures: {_shown(_page(written))}")]
+    if chapter.is_screen:  # It has a line for every candidate, and ends with its command.
+        tables = [line for table in chapter.tables for line in (*_prose(table.title, "bold"), *_all_lines(table))]
+        lines = [*tables, *answer, *ending, *_step_lines(chapter)]
+    else:
+        lines, table = [*_prose(chapter.title, "bold underline"), *answer], chapter.overview
+        below = [*_prose(f"{table.caveats if table else ''} {chapter.progress}", "dim"), *_step_lines(chapter), *ending]
+        if table:
+            lines += _table_lines(table, _width(), _SCREEN_LINES - len(lines) - len(below))
+            notes = _prose(" ".join(table.notes), "dim")
+            lines += notes if len(lines) + len(notes) + len(below) <= _SCREEN_LINES else []
+        lines += below
+    for line in lines:
+        console.print(line)
+
+
+def _width() -> int:
+    return min(console.width, _WIDEST)
+
+
+def _wrapped(text: str, width: int, indent: str = "") -> list[str]:
+    """Break a text between words only, so that a path can be copied."""
+    return textwrap.wrap(
+        one_line(text), width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+    )
+
+
+def _prose(text: str, style: str = "", indent: str = "") -> list[Text]:
+    return [Text(line, style) for line in _wrapped(text, _width(), indent)]
+
+
+def _step_lines(chapter: Chapter) -> Iterator[Text]:
+    """Yield what to type next. A command is never broken, so that it can be copied."""
+    steps = [(why, (command,)) for why, command in chapter.next_steps]
+    if gaps := [group[0].commands for group in chapter.results if group[0].commands]:
+        steps.append((TO_FILL, gaps[0]))
+    elif chapter.not_run and not chapter.is_numbered:
+        steps.append((chapter.not_run[0], chapter.not_run[1:]))
+    if gaps or not chapter.headlines:
+        yield from _prose(chapter.history)
+    for why, commands in steps:
+        yield from (*_prose(why), *(Text(f"  {command}") for command in commands))
+
+
+def _other_lines(chapters: Sequence[Chapter]) -> Iterator[Text]:
+    for chapter in chapters[:_MOST_OTHERS]:
+        answers = "; ".join(headline.short for headline in chapter.headlines) or "no gains yet"
+        yield from _prose(f"Also {chapter.folder.as_posix()}: {answers}.", indent="  ")
+    if len(chapters) > _MOST_OTHERS:
+        yield from _prose(f"And {len(chapters) - _MOST_OTHERS} more.")
+
+
+def _warning_lines(written: "Report") -> list[Text]:
+    warnings = [warning for chapter in written.chapters for warning in chapter.warnings]
+    figures = (figure for chapter in written.chapters for figure in chapter.figures)
+    warnings += [f"Not drawn: {each.title}. {each.omitted}" for each in figures if each.is_requested and each.omitted]
     for theirs, ours in written.diverted.items():
         warnings.append(f"Left alone, since you wrote or edited it: {_shown(theirs)}. Ours is {ours.name}.")
     if written.backup:
         warnings.append(f"The report of an earlier release was replaced. A copy of it is in {_shown(written.backup)}")
-    below += [line for warning in warnings for line in prose(warning, "yellow")]
-    below += prose(f"Tables and figures: {_shown(_page(written))}")
-    if chapter.is_screen:  # It has a line for every candidate, and ends with its command.
-        above = [line for table in chapter.tables for line in (*prose(table.title, "bold"), *_all_lines(table))] + above
-        below += next_steps
-
-    room = _SCREEN_LINES - len(above) - len(below)
-    for line in (*above, *(_table_lines(chapter.overview, width, room) if chapter.overview else ()), *below):
-        console.print(line)
+    return [line for warning in dict.fromkeys(warnings) for line in _prose(warning, "yellow")]
 
 
 def _page(written: "Report") -> Path:
@@ -138,9 +161,7 @@ def _table_lines(table: PrintedTable, width: int, room: int) -> list[Text]:
     first = max(name_width(columns), min(widths[0], _NARROWEST_NAME))
 
     def lines(row: Sequence[Cell]) -> list[Text]:
-        *start, end = textwrap.wrap(one_line(row[0].text), first, break_long_words=False, break_on_hyphens=False) or [
-            ""
-        ]
+        *start, end = _wrapped(row[0].text, first) or [""]
         if cell_len(end) > first:  # A long word gets a line of its own.
             start, end = [*start, end], ""
         texts = [Text(end, "bold" if row[0].bold else "")]

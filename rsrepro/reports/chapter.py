@@ -68,7 +68,8 @@ def full_chapter(experiment: Experiment, everything: Sequence[Experiment], on_pr
     chapter = replace(
         short_chapter(experiment),
         citation=study.citation,
-        limits=(*summary.limits(experiment, gains), *_earlier_versions(experiment, everything)),
+        limits=tuple(summary.limits(experiment, gains)),
+        history=_earlier_versions(experiment, everything),
         overview=summary.overview(experiment, gains),
         verdicts=next(iter(captioned(verdicts)), None),
         results=tuple(map(captioned, results)),
@@ -151,22 +152,22 @@ def _progress(experiment: Experiment) -> str:
     return "; ".join([f"{states['done']:,} of {counted(len(runs), 'run')} done", *others]) + "."
 
 
-def _earlier_versions(experiment: Experiment, everything: Sequence[Experiment]) -> list[str]:
+def _earlier_versions(experiment: Experiment, everything: Sequence[Experiment]) -> str:
     versions = sum(each.source is experiment.source and each.earlier > 0 for each in everything)
     if experiment.earlier or not versions:
-        return []
-    return [f"The study has {counted(versions, 'earlier version')} with other runs, which `report --history` shows."]
+        return ""
+    return f"The runs of {counted(versions, 'earlier version')} are kept, and `report --history` shows them."
 
 
 def _warnings(experiment: Experiment, chapter: Chapter) -> Iterator[str]:
     """Say where the study's file could not be followed."""
     study = experiment.study
     if problem := experiment.source.problem:
-        yield f"{study.name} is shown as it was last trained, because its file cannot be used. {problem}"
+        yield f"{study.name} is shown as it was last read, because its file cannot be used. {problem}"
     planned = (f"{table.name}-{table.datasets[0]}" if table.name else f"table-{table.number}" for table in study.tables)
     stems = tuple(map(file_stem, planned))
     names = [table.name for table in chapter.tables]
     if not experiment.variation and experiment.has_results:
         for name in study.captions:
-            if name not in names and name not in stems:
+            if name not in (*names, *stems) and not name.startswith("screen-"):
                 yield f"A caption of {study.name} is not used. {unknown('table', name, names)}"

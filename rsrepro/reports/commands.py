@@ -58,24 +58,22 @@ def fill_commands(experiment: Experiment, table: Table) -> list[str]:
     return [*_split_commands(experiment, table), training_command(experiment, words, table.datasets, models)]
 
 
-def tables_not_run(experiment: Experiment, shown: Sequence[Table]) -> str:
-    """Return one sentence for all the study's tables that have no runs, in place of empty ones."""
+def tables_not_run(experiment: Experiment, shown: Sequence[Table]) -> tuple[str, str] | None:
+    """Name the study's tables that have no runs, in place of empty ones, and give a command that fills one."""
     study = experiment.study
     missing = [table for table in study.tables if table.kind != "setup" and table not in shown]
     if not study.is_numbered:
         trained = {name for key, split in experiment.splits.items() for name in (key, split.dataset)}
         missing = [table for table in missing if table.datasets[0] not in trained]
     if not missing or experiment.purpose != "test" or obstacle(experiment, ()):
-        return ""
+        return None
     if study.is_numbered:
         what = f"the study's Table{'s' if len(missing) > 1 else ''} {listed(table.number for table in missing)}"
         words = ["reproduce", "--table", missing[0].number]
     else:
         what = f"the tables on {listed(dict.fromkeys(experiment.dataset_label(each.datasets[0]) for each in missing))}"
         words = ["ablate"]
-    return f"Missing: {what}. Once its datasets are split, a table is filled by a command such as: " + training_command(
-        experiment, words
-    )
+    return f"Not trained: {what}. Once the data are split, begin with:", training_command(experiment, words)
 
 
 def obstacle(experiment: Experiment, datasets: Iterable[str]) -> str:

@@ -262,7 +262,7 @@ class Experiment:
     def folder(self) -> Path:
         """Name its folder in the report."""
         if self.earlier:
-            return Path(self.study.name, "history", str(self.earlier))
+            return Path(self.study.name, "" if self.purpose == "test" else self.purpose, "history", str(self.earlier))
         return Path(self.study.name, file_stem("_".join(self.variation)))
 
     @cached_property

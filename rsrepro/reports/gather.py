@@ -13,11 +13,12 @@ from typing import NamedTuple
 
 from rsrepro.catalog.spec import ModelSpec, Observed
 from rsrepro.errors import UserError
+from rsrepro.records import digest
 from rsrepro.reports import formatting
 from rsrepro.reports.experiment import Experiment, RowRuns, Run
 from rsrepro.reports.sources import StudySource, list_studies
 from rsrepro.runs.requests import list_saved_requests
-from rsrepro.runs.stored import StoredRuns, rows_of
+from rsrepro.runs.stored import StoredRuns
 from rsrepro.runs.tries import list_tries
 from rsrepro.splits.info import SplitInfo, list_splits
 from rsrepro.studies.plan import copy_tables, max_det_for, named_models, other_models_table
@@ -113,11 +114,16 @@ class _Reader:
     def earlier(self, source: StudySource, current: Sequence[Experiment]) -> Iterator[Experiment]:
         """Yield the stored forms of a study that have finished runs which its `current` experiments lack."""
         shown = {run.spec.id for experiment in current for run in experiment.all_runs}
+        latest = {split.name: split.id for request in source.requests for split in request.splits.values()}
         versions: dict[object, list[Request]] = defaultdict(list)
         for request in source.requests:
             if any(spec.id not in shown and self._run(spec).result for spec in self._specs(request)):
-                rows = ((model, request.run_spec(model, dataset, 0).variant_id) for dataset, model in rows_of(request))
-                versions[frozenset(rows), _Variation.of(request, request.study)].append(request)
+                dataset = next(iter(request.splits))
+                models = [[name, request.run_spec(name, dataset, 0).model.identity()] for name in request.study.models]
+                replaced = frozenset(split.id for split in request.splits.values() if latest[split.name] != split.id)
+                versions[digest(models), request.recipe, replaced, _Variation.of(request, request.study)].append(
+                    request
+                )
         for number, group in enumerate(versions.values(), 1):
             study = group[-1].study.model_copy(update={"name": source.study.name})
             yield replace(

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rsrepro.errors import UserError
+from rsrepro.records import digest, read_checksummed, write_checksummed
 from rsrepro.runs.requests import SavedRequest
 from rsrepro.studies.load import PAPERS, load_study, study_name
 from rsrepro.studies.request import Request
@@ -30,6 +31,14 @@ class StudySource:
         if self.file and not self.problem:
             return os.path.relpath(self.file)
         return self.study.name if self.study.name in PAPERS else ""
+
+    def remember(self, workspace: Workspace) -> None:
+        """Store an edit that no training command has seen, so that it stands if the file goes or breaks."""
+        if self.file and not self.problem:
+            path = _remembered_path(workspace, self.study.name, self.requests[-1])
+            with suppress(OSError):  # A workspace that cannot be written to still gets its report.
+                if path.exists() or self.study.model_dump() != self.requests[-1].study.model_dump():
+                    write_checksummed(path, self.study, path.stem)
 
     def is_called(self, text: str) -> bool:
         """Say whether the value of `--study` means this study, by its file or by its name."""
@@ -61,6 +70,8 @@ def list_studies(workspace: Workspace, saved: Sequence[SavedRequest], named: str
         # Of several files with one name, the first keeps it, so that its paths never show another's tables.
         names = {first: name} | {file: _name_with_folders(file, [first, *later]) for file in later}
         for file, own_name in names.items():
+            while file != first and own_name in by_name:
+                own_name += "-2"
             requests = tuple(each.request for each, its_file in found if (its_file or first) == file)
             for purpose in dict.fromkeys(request.purpose for request in requests):
                 sources.append(_read(workspace, tuple(r for r in requests if r.purpose == purpose), file, own_name))
@@ -93,7 +104,16 @@ def _read(workspace: Workspace, requests: tuple[Request, ...], file: Path | None
             study = load_study(str(file or name), workspace, candidates=_candidates(workspace, requests, file or name))
         except UserError as error:
             problem = str(error).replace(str(file), os.path.relpath(file)) if file else str(error)
+    if problem or not (file or name in PAPERS):
+        path = _remembered_path(workspace, name, requests[-1])
+        with suppress(UserError):  # Another version wrote it.
+            study = read_checksummed(path, Study, path.stem) or study
     return StudySource(study.model_copy(update={"name": name}), requests, file, problem)
+
+
+def _remembered_path(workspace: Workspace, name: str, latest: Request) -> Path:
+    """Name the file after the form that was last trained, so that a later training command replaces it."""
+    return workspace.cache / "studies" / f"{digest([name, latest.study.model_dump(mode='json')])}.json"
 
 
 def _candidates(workspace: Workspace, requests: Sequence[Request], file: Path | str) -> list[str] | None:

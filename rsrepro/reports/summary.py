@@ -123,7 +123,8 @@ def overview(experiment: Experiment, gains: Sequence[Comparison]) -> PrintedTabl
     columns = (cells.MODEL, *map(Column, titles), Column("Answer", align="left"))
     caveats = formatting.caveats(experiment, list(experiment.splits), protocol=False)
     caveats = " ".join([caveats, *fairness_warnings(experiment)]).strip()
-    return PrintedTable("overview", "", "Overview", caveats, columns, tuple(sections)) if sections else None
+    tries = tuple(tries_note(experiment, dataset) for dataset in experiment.splits)
+    return PrintedTable("overview", "", "Overview", caveats, columns, tuple(sections), tries) if sections else None
 
 
 def limits(experiment: Experiment, gains: Sequence[Comparison]) -> list[str]:

@@ -69,6 +69,8 @@ def write_report(
     listed = [each for each in everything if not each.earlier or (history and each.study.name in names)]
     chosen = [each for each in listed if each.study.name in names]
 
+    for source in {id(each.source): each.source for each in chosen}.values():
+        source.remember(workspace)
     folder = ReportFolder(workspace.report)
     folder.write({Path("runs.csv"): runs_csv(workspace, everything)})
     chapters = {each: full_chapter(each, everything, on_progress) for each in chosen}

@@ -84,7 +84,7 @@ def test_an_edited_block_empties_its_rows_and_its_runs_become_history(workspace)
     block.write_text(block.read_text().replace("SiLU", "ReLU") + "\nraise SystemExit('The report ran this.')\n")
     (chapter,) = reading.report(workspace).chapters
     assert reading.table(workspace, "ablation-nwpu").column("n") == ["1", "missing", "1", "missing"]
-    assert "1 earlier version" in chapter.limits[-1]
+    assert "1 earlier version" in chapter.history
     _, earlier = reading.report(workspace, history=True).chapters
     assert earlier.main_table.title == "Ablation on nwpu (earlier version 1: an earlier Gate)"
     assert reading.table(workspace, "ablation-nwpu", "mine/history/1").column("n") == ["1"] * 4
@@ -106,7 +106,8 @@ def test_an_edited_recipe_leaves_no_old_number_and_takes_over_a_trial_with_it(wo
 
 
 def test_the_stored_form_stands_where_the_file_is_gone_or_broken(workspace):
-    fabricate(workspace, write("labels: {se: Mine}"), seeds=1)
+    fabricate(workspace, write(), seeds=1)
+    write("labels: {se: Mine}")
     reading.report(workspace)
     before = reading.files(workspace)
     write("columns: [map5]")

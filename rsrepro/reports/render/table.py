@@ -165,7 +165,8 @@ class Chapter:
     overview: PrintedTable | None = None  # Each row's score, gain and answer, for the terminal.
     verdicts: PrintedTable | None = None  # None until some gain has an interval.
     results: tuple[tuple[PrintedTable, ...], ...] = ()  # Each of the study's tables, then its subtables.
-    not_run: str = ""  # The study's other tables, and how to get them. Only the page shows it.
+    not_run: tuple[str, str] | None = None  # The study's other tables, and a command for them.
+    history: str = ""  # Says that earlier versions exist.
     passages: tuple[Passage, ...] = ()
     figures: tuple[PrintedFigure, ...] = ()
     setup: tuple[PrintedTable, ...] = ()
