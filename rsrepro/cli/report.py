@@ -97,7 +97,7 @@ def _prose(text: str, style: str = "", indent: str = "") -> list[Text]:
 
 def _step_lines(chapter: Chapter) -> Iterator[Text]:
     """Yield what to type next. A command is never broken, so that it can be copied."""
-    steps = [(why, (command,)) for why, command in chapter.next_steps]
+    steps: list[tuple[str, tuple[str, ...]]] = [(why, (command,)) for why, command in chapter.next_steps]
     if gaps := [group[0].commands for group in chapter.results if group[0].commands]:
         steps.append((TO_FILL, gaps[0]))
     elif chapter.not_run and not chapter.is_numbered:

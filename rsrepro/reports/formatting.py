@@ -10,6 +10,7 @@ from rsrepro.reports.experiment import Experiment
 from rsrepro.splits.info import SplitInfo
 from rsrepro.studies.recipe import Value, differences
 from rsrepro.studies.request import TRAINING_VERSION
+from rsrepro.studies.study import weights_name
 from rsrepro.utils import counted, listed
 
 PROTOCOL_MEANINGS: dict[ScoringProtocol, str] = {
@@ -66,7 +67,7 @@ def ratio(terms: Iterable[int]) -> str:
 
 
 def starting_weights(spec: ModelSpec) -> str:
-    return f"the weights {spec.weights.file_name}" if spec.weights else "random weights"
+    return f"the weights of {weights_name(spec.weights)}" if spec.weights else "random weights"
 
 
 def size_name(column: str) -> str:

@@ -1,11 +1,12 @@
 """Describe a paper, or a user's own experiment, with its tables and figures, as a value that needs no file."""
 
+import re
 from collections.abc import Iterable
 from typing import Literal, NamedTuple, get_args
 
 from pydantic import Field
 
-from rsrepro.catalog.spec import Custom, ModelSpec
+from rsrepro.catalog.spec import Custom, ModelSpec, Weights
 from rsrepro.errors import UserError
 from rsrepro.metrics.scores import SIZE_PRESETS, ScoringProtocol, size_metric
 from rsrepro.records import Record
@@ -193,6 +194,11 @@ class Study(Record):
             for table in self.tables
         )
         raise UserError(f"The study {self.name} has no table {number}. Its tables are {numbers}.")
+
+
+def weights_name(weights: Weights) -> str:
+    """Name pretrained weights in words that hold no run's id."""
+    return "an earlier run" if re.match("[0-9a-f]{16}/", weights.file_name) else weights.file_name
 
 
 def column_titles(sizes: Iterable[str]) -> dict[str, str]:

@@ -17,7 +17,7 @@ from rsrepro.files import write_atomically
 from rsrepro.records import digest
 from rsrepro.splits.info import find_split
 from rsrepro.studies.load import PAPERS, load_study, read_study, study_name
-from rsrepro.studies.study import Study
+from rsrepro.studies.study import Study, weights_name
 from rsrepro.utils import listed
 from rsrepro.workspace import Workspace
 
@@ -81,7 +81,12 @@ def write_comparison(
     study = read_study("comparison", content, Path(), workspace)
     (baseline, *others), start = study.tables[0].rows, study.models[study.baseline].weights
     title = f"{listed(row.label for row in others)} against {baseline.label}"
-    content["title"] = f"{title}, from {start.file_name}" if start else title
+    if start:
+        # Many files are called best.pt, so one within the project is shown with its folders.
+        path, project = Path(content["weights"]), workspace.root.parent
+        is_near = path.is_file() and path.is_relative_to(project) and not path.is_relative_to(workspace.root)
+        title += f", from {path.relative_to(project).as_posix() if is_near else weights_name(start)}"
+    content["title"] = title
 
     if name is None:
         words = "-vs-".join(row.model for row in (baseline, *others)) + (f"-from-{start.file_name}" if start else "")

@@ -140,7 +140,9 @@ def test_comparisons_keep_apart_and_their_suggested_commands_ask_for_their_runs(
         asked |= {spec.id for spec in request.run_specs()}
     monkeypatch.chdir(tmp_path / "a")
     chapters = reading.report(workspace).chapters
-    assert len(chapters) == 3 and not [each for each in chapters if re.search("[0-9a-f]{6}", each.title)]
+    assert len({each.title for each in chapters}) == 3 and not [
+        each for each in chapters if re.search("[0-9a-f]{6}", each.title)
+    ]
     assert [group[0].name for group in chapters[0].results] == ["comparison-ssdd", "comparison-nwpu"]
     suggested = set()
     monkeypatch.setattr("rsrepro.cli.display.train_here", lambda _, request, __: suggested.update(request.run_specs()))

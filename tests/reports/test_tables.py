@@ -250,7 +250,7 @@ def test_each_rows_share_of_pretrained_weights_is_shown(workspace, tmp_path):
         finish(workspace, request, spec, transferred_share=0.99 if spec.model.name == "yolov8n" else 0.625)
     methods = reading.report(workspace).chapters[0].methods
     assert reading.table(workspace, "ablation-nwpu").column("Transferred (%)") == ["99.0", "62.5"]
-    assert "started from the weights start.pt" in methods and "62.5% to 99.0%" in methods
+    assert "started from the weights of start.pt" in methods and "62.5% to 99.0%" in methods
 
 
 def test_a_study_gets_each_seed_each_class_and_each_kind_of_error(workspace, tmp_path):

@@ -114,9 +114,9 @@ def _study_figures(experiment: Experiment) -> Iterator[PrintedFigure]:
         if figure.number is not None:
             name, title = f"figure-{figure.number}", f"Figure {figure.number}: {title}"
         described = _of_study(experiment, figure, dataset)
-        split = experiment.splits[dataset].name if dataset in experiment.splits else dataset
+        split_name = experiment.splits[dataset].name if dataset in experiment.splits else dataset
         yield replace(
-            described, is_requested=bool(figure.images), name=f"{name}-{split}", title=title[0].upper() + title[1:]
+            described, is_requested=bool(figure.images), name=f"{name}-{split_name}", title=title[0].upper() + title[1:]
         )
 
 

@@ -151,5 +151,5 @@ def _outline(axes: Axes, groups: Sequence[tuple[NamedBoxes, str]]) -> None:
             x, horizontal = (right, "right") if left > 0.6 * width else (left, "left")
             y, vertical = (bottom, "top") if top < 0.08 * height else (top, "bottom")
             tag = {"facecolor": colour, "edgecolor": "none", "pad": 0.6}
-            look = {"ha": horizontal, "va": vertical, "size": 5, "bbox": tag, "clip_on": True, "in_layout": False}
-            axes.text(x, y, style.shortened(names[index], 20), **look)
+            name = style.shortened(names[index], 20)
+            axes.text(x, y, name, ha=horizontal, va=vertical, size=5, bbox=tag, clip_on=True, in_layout=False)

@@ -42,23 +42,18 @@ def effects_subtable(experiment: Experiment, table: Table) -> PrintedTable | Non
         sections.append(Section(tuple(lines), heading))
         done, planned = sum(map(len, scores.values())), len(models) * len(experiment.seeds)
         diverged = sum(len(experiment.runs(model, dataset).seeds("diverged")) for model in models.values())
-        notes.append(
-            f"Fitted to {f'all {done}' if done == planned else f'{done} of {planned}'} runs on "
-            f"{experiment.dataset_label(dataset)}{f'; {diverged} diverged' if diverged else ''}."
-        )
+        if done < planned:
+            notes.append(
+                f"Fitted to {done} of {planned} runs on "
+                f"{experiment.dataset_label(dataset)}{f'; {diverged} diverged' if diverged else ''}."
+            )
+    meaning = "An effect is the difference, in points, between the rows that differ in that module alone."
     if len(models) == 2 ** len(labels):
-        notes.append(
-            "The model has an offset for each seed and a term for each module and interaction, coded ±1. An effect is "
-            "twice its coefficient, in percentage points: for a module, the score with it minus the score without, "
-            "averaged over the other modules' settings; for two, half of what one adds to the other's effect."
+        meaning = (
+            "A module's effect is the score with it minus the score without, in points, averaged over the other "
+            "modules. That of two is half of what one adds to the other's effect."
         )
-    else:
-        notes.append(
-            "The rows are not a full factorial. An effect is the difference, in percentage points, between the rows "
-            "that differ in that module alone, so it holds for those settings of the others."
-        )
-    notes.append(cells.INTERVALS_NOTE)
-    notes.append("Effects are not single rows' gains, and get no verdict. Their p is not corrected.")
+    notes = [meaning, cells.INTERVALS_NOTE, "The p-values are not corrected, and effects get no answer.", *notes]
     columns = [Column("Modules", align="left"), Column("Effect"), *cells.INTERVAL_COLUMNS, Column("p")]
     return cells.subtable(
         experiment, table, "effects", "Average effects of the modules", columns, sections, dict.fromkeys(notes)
