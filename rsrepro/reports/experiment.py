@@ -272,7 +272,9 @@ class Experiment:
 
 def model_names(study: Study, models: Mapping[str, ModelSpec]) -> dict[str, str]:
     """Give each model one name: the user's label, or its label in the first table that has one, or the catalog's."""
-    rows = (row for table in reversed(study.tables) for row in table.rows)
+    # A sweep that was stored without `varies` may have labelled a row with a value that it did not have.
+    tables = (table for table in reversed(study.tables) if table.varies or not table.is_sweep)
+    rows = (row for table in tables for row in table.rows)
     labels = {row.model: row.label for row in rows if row.label != row.model} | study.labels
     return {model: labels.get(model) or spec.label for model, spec in models.items()}
 

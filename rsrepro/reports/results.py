@@ -60,7 +60,8 @@ def results(workspace: Workspace, *, every_score: bool = False) -> "pd.DataFrame
 
     lines = []
     for run, split, shown_protocol, columns in _finished_runs(workspace, list_experiments(workspace, history=True)):
-        shown = shown_protocol, reported_subset(split) if run.scores["test"] else "val", ""
+        is_screened = run.state == "done" and not run.scores["test"]  # A screen shows no test scores.
+        shown = shown_protocol, "val" if is_screened else reported_subset(split), ""
         # A diverged run has no scores, and gets one line.
         for (protocol, subset, class_name), scores in (_every_score(run, split) or {shown: None}).items():
             if every_score or (protocol, subset, class_name) == shown:

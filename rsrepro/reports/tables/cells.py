@@ -60,7 +60,7 @@ def label_cell(experiment: Experiment, row: Row) -> Cell:
     notes = [formatting.own_recipe(experiment, row.model), *formatting.fork_lines(experiment, row.model)[1:]]
     if not experiment.study.is_numbered and row.label != row.model:
         name = row.label
-    elif row.label.lower() not in map(str.lower, (name, row.model, model.label)):
+    elif row.label.lower() not in map(str.lower, (name, row.model)) and not row.label.startswith(model.label):
         notes.append(f"{name} is the row {row.label}.")
     if model.fidelity == "approximation":
         name += " (approx.)"
