@@ -20,12 +20,14 @@ import torch
 from torch import Tensor, nn
 
 from rsrepro.models.detector import KNOWN_PACKAGES, is_known
+from rsrepro.models.fork.containment import PREFIX
+from rsrepro.models.fork.fingerprint import names_in
 
 STATE_KEY = "python/state"
 BUFFERS = "._buffers"
 
 Holders = dict[str, Any]
-"""The places that hold values, by the path that leads to each. A holder is a dictionary, a class or a closure cell."""
+"""The places that hold values, by the path that leads to each. A holder is a dictionary, or has them as attributes."""
 
 State = dict[str, dict[str, Any]]
 """By holder and name, copies of values as nested lists of numbers, text and tensors."""
@@ -36,6 +38,30 @@ _CONTAINERS = {kind.__name__: kind for kind in (list, tuple, set, deque, dict)}
 
 class _NotData(Exception):
     """A value that cannot be copied and saved, such as a function or an open file."""
+
+
+class _NamedGlobals:
+    """The globals that one function names. A fork's files import thousands more, which are too many to follow."""
+
+    scope: dict[str, Any]
+    names: list[str]
+
+    def __init__(self, function: FunctionType) -> None:
+        has_run = function.__name__ == "__init__"  # It names every block that the fork could have built.
+        vars(self).update(scope=function.__globals__, names=[] if has_run else sorted(names_in(function.__code__)))
+
+    def __setattr__(self, name: str, value: object) -> None:
+        self.scope[name] = value
+
+    def __delattr__(self, name: str) -> None:
+        del self.scope[name]
+
+
+_named_globals = cache(_NamedGlobals)  # A network and its EMA share each, as they share the globals.
+
+
+def _is_forks(value: object) -> bool:
+    return str(value.__module__).startswith(PREFIX)
 
 
 @cache
@@ -67,6 +93,9 @@ def holders_of(network: nn.Module) -> Holders:
         if id(value) in seen or isinstance(value, Tensor | str | int | float | None):
             return
         seen[id(value)] = value
+        if isinstance(value, type | FunctionType) and _is_forks(value):  # It keeps its path when the fork is edited.
+            path = f"{value.__module__.partition('.')[2]}:{value.__qualname__}"
+            path += "'" * sum(each.rstrip("'") == path for each in holders) if path in holders else ""
         if isinstance(value, type):
             if is_users(value.__module__):
                 hold(path, value)
@@ -74,7 +103,7 @@ def holders_of(network: nn.Module) -> Holders:
         elif isinstance(value, FunctionType):
             if is_users(value.__globals__.get("__name__")):
                 hold(path, vars(value))
-                hold(f"{path}.__globals__", value.__globals__)
+                hold(f"{path}.__globals__", _named_globals(value) if _is_forks(value) else value.__globals__)
                 for number, cell in enumerate(value.__closure__ or ()):
                     hold(f"{path}.__closure__.{number}", cell)
         elif isinstance(value, ModuleType):
@@ -92,6 +121,8 @@ def holders_of(network: nn.Module) -> Holders:
             visit(f"{path}.__class__", type(value))
             if isinstance(value, nn.Module):
                 hold(path + BUFFERS, value._buffers)
+                if _is_forks(value):  # A fork's loss is no part of its network, and may hold layers.
+                    visit(f"{path}._modules", value._modules)
 
     for name, module in foreign_modules(network).items():
         visit(f"{name}.__class__", type(module))
@@ -107,6 +138,8 @@ def variables(holder: Any) -> dict[str, Any]:
     """Return a holder's values by name."""
     if isinstance(holder, CellType):
         return {} if holder == CellType() else {"cell_contents": holder.cell_contents}
+    if isinstance(holder, _NamedGlobals):
+        return {name: holder.scope[name] for name in holder.names if name in holder.scope}
     values = vars(holder) if isinstance(holder, type) else holder
     hidden = _MODULE_FIELDS if "_modules" in values else ()
     return {

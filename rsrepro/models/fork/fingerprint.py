@@ -142,7 +142,7 @@ class Fingerprint:
         statements = _statements_at(code)
         self.definitions[Path(code.co_filename).relative_to(self._fork.folder).as_posix()].add(code.co_qualname)
         nodes = [node for statement in statements for node in ast.walk(statement)]
-        names = _names(code)
+        names = names_in(code)
         self._words |= names | {
             node.value for node in nodes if isinstance(node, ast.Constant) and type(node.value) is str
         }
@@ -208,8 +208,9 @@ def _summary(array: Any) -> object:
     return [list(array.shape), getattr(array, "requires_grad", False), numbers]
 
 
-def _names(code: CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+def names_in(code: CodeType) -> set[str]:
+    """Return the global names and the attributes that a function's code mentions."""
+    return set(code.co_names).union(*(names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
 
 
 def _statements_at(code: CodeType) -> list[ast.AST]:

@@ -125,11 +125,11 @@ def _stock_network(detector: ForkDetector, spec: ModelSpec, recipe: Recipe) -> D
 @torch.no_grad()
 def _fusing_fault(detector: ForkDetector, images: Tensor) -> list[str]:
     """Check that the fork's `fuse` keeps the scores. The norms first see the images, or all maps would be faint."""
-    trial, size_hw = copy.deepcopy(detector), (images.shape[2], images.shape[3])
+    trial, size_hw = copy.deepcopy(detector).eval(), (images.shape[2], images.shape[3])
     for norm in trial.modules():
         if isinstance(norm, torch.nn.BatchNorm2d):
-            norm.momentum = 1.0
-    trial.model(images)
+            norm.train().momentum = 1.0
+    trial(images)
     scores = []
     for each in (trial.eval(), fused(trial)):
         torch.manual_seed(0)

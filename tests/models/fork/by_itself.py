@@ -8,6 +8,14 @@ def stay_offline(event, _):
         raise OSError("offline")
 
 
+def settle_norms(model, images):
+    """Give the norms these images' statistics, so that the outputs in evaluation depend on the layers."""
+    for norm in model.eval().modules():
+        if hasattr(norm, "running_mean"):
+            norm.train().momentum = 1.0
+    model(images)
+
+
 def run(file, class_name, batch, gains):
     torch.manual_seed(0)
     model = getattr(tasks, class_name)(file, nc=3, verbose=False)
@@ -21,9 +29,7 @@ def run(file, class_name, batch, gains):
     total.sum().backward()
     found["gradients"] = [parameter.grad for parameter in model.parameters()]
     with torch.no_grad():
-        for norm in model.modules():
-            norm.momentum = 1.0
-        model(batch["img"])
+        settle_norms(model, batch["img"])
         found["outputs"] = model.eval()(batch["img"])
         found["validation terms"] = model.loss(batch, found["outputs"])[1]
     found["fused size"] = sum(parameter.numel() for parameter in model.fuse(verbose=False).parameters())

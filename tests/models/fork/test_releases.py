@@ -14,6 +14,7 @@ from rsrepro.models.build import build_detector
 from rsrepro.models.detector import Targets
 from rsrepro.models.size import measure_size
 from rsrepro.studies.recipe import Recipe
+from tests.models.fork.by_itself import settle_norms
 from tests.models.fork.forks import MINE, edit, edit_loss, make_fork, write_model
 
 SIDE = 128
@@ -157,9 +158,7 @@ def test_a_fork_gives_the_numbers_that_it_gives_by_itself(tmp_path, packages, ve
         torch.testing.assert_close([x.grad for x in ours.parameters()], expected["gradients"], rtol=1e-4, atol=1e-5)
 
         with torch.no_grad():
-            for norm in ours.model.modules():
-                norm.momentum = 1.0
-            ours.model(batch["img"])
+            settle_norms(ours.model, batch["img"])
             outputs = ours.eval()(batch["img"])
             torch.testing.assert_close(ours.loss(outputs, targets, (SIDE, SIDE)) / 2, expected["validation terms"])
             for image, rows in enumerate(ours.detect(outputs, (SIDE, SIDE))):
