@@ -22,6 +22,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from rsrepro.models import reads
 from rsrepro.models.isolation import SETTINGS
 
 PREFIX = "rsrepro_fork_"  # Begins the name of every copy's modules.
@@ -29,6 +30,7 @@ PREFIX = "rsrepro_fork_"  # Begins the name of every copy's modules.
 _NETWORK = {"socket.connect", "socket.sendto", "socket.getaddrinfo", "socket.gethostbyname", "socket.gethostbyaddr"}
 _PROGRAMS = {"subprocess.Popen", "os.system", "os.exec", "os.spawn", "os.posix_spawn"}
 _FILES = {"open", "os.mkdir", "os.remove", "os.rename", "os.rmdir"}
+_STANDARD, _WATCHERS = sys.stdlib_module_names, (__name__, reads.__name__)
 _WATCHED = _NETWORK | _PROGRAMS | _FILES
 
 # Ultralytics replaces these, and no network needs that. Any other patch is left for PatchGuard to refuse.
@@ -49,7 +51,7 @@ def scratch_folder() -> tempfile.TemporaryDirectory[str]:
         if event not in _WATCHED or (event == "open" and not arguments[2] & (os.O_WRONLY | os.O_RDWR)):
             return
         callers = [str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe())]
-        callers = [name for name in callers if name != __name__ and name.split(".")[0] not in sys.stdlib_module_names]
+        callers = [name for name in callers if name not in _WATCHERS and name.partition(".")[0] not in _STANDARD]
         if event in _NETWORK:
             if any(name.startswith(PREFIX) for name in callers):
                 raise PermissionError("a fork may not use the network, so nothing is downloaded")

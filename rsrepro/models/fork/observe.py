@@ -24,7 +24,7 @@ from rsrepro.studies.recipe import Recipe
 from rsrepro.utils import listed
 
 CLASSES = 20
-SIDE = 192  # Small, and a multiple of every usual stride.
+SIDE = 128  # Small, and a multiple of every usual stride.
 TOLERANCE = 1e-3
 _CPU = torch.device("cpu")
 
