@@ -13,11 +13,11 @@ import pytest
 from PIL import Image
 
 from rsrepro import api
-from rsrepro.catalog.yaml_config import _ultralytics
 from rsrepro.launch.options import LaunchOptions
 from rsrepro.runs.requests import statuses
 from rsrepro.workspace import Workspace
 from tests.cli.invoking import rsrepro
+from tests.models.fork.forks import add_a_block, edit, edit_loss, make_fork, write_model
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -27,7 +27,7 @@ def blocks_of(page):
 
 
 SET_UP, BLOCKS, STUDY, TRAIN, SCRIPT = blocks_of("own-studies.md")
-LAYERS, CHANGES, COMPARE, ROWS, TRAIN_ROWS = blocks_of("fork.md")
+COMPARE, ROWS, TRAIN_ROWS, _ = blocks_of("fork.md")
 SETTINGS = {"epochs": 1, "imgsz": 64}
 QUICK = ["--seeds=1", "--jobs=1", "--device=cpu", *(f"--set={key}={value}" for key, value in SETTINGS.items())]
 SMALLER = {"ablate": QUICK, "compare": QUICK, "report": ["--no-figures"]}
@@ -43,9 +43,12 @@ def type_in(line):
 
 
 def follow(lines):
+    outputs = []
     for line in lines.splitlines():
         code, output = type_in(line)
         assert code == 0, output
+        outputs.append(output)
+    return "".join(outputs)
 
 
 def write_nwpu(root):
@@ -112,34 +115,51 @@ def test_an_attention_block_an_upsampler_and_a_box_loss_on_yolo11n():
     assert states == ["pending" if "shuffle" in name else "done" for name in request.models("nwpu")]
 
 
-def test_three_yamls_of_a_fork():
-    text = (_ultralytics() / "cfg/models/11/yolo11.yaml").read_text(encoding="utf-8")
-    lines = [line[1:] for line in CHANGES.splitlines()]
-    for name, old, new in zip(("a", "ab"), lines[::2], lines[1::2], strict=True):
-        text = text.replace(old, new)
-        Path(f"yolo11n-{name}.yaml").write_text(text, encoding="utf-8")
-    Path("my_layers.py").write_text(LAYERS, encoding="utf-8")
+def test_a_fork_that_grows_changes_and_goes():
+    package = make_fork(Path("my-fork"))
+    edit_loss(package)
+    write_model(Path("my-fork/a.yaml"))
     Path("fork-study.yaml").write_text(ROWS, encoding="utf-8")
-    follow(COMPARE + TRAIN_ROWS)
-    assert distinct_runs("fork-study") == ["yolo11n.yaml", "yolo11n-a.yaml", "yolo11n-ab.yaml"]
-    assert len(list(Path("rsrepro-work/runs").iterdir())) == 3
-    assert re.search(r"Gate\W+GatedC3k2", first_table("fork-study"))
+    output = follow(COMPARE)
+    assert "a.yaml: The fork my-fork gives the network" in output and "a.yaml: Its loss differs" in output
+    follow(TRAIN_ROWS)
+    assert distinct_runs("fork-study") == ["yolov8n", "a.yaml+stock-loss", "a.yaml"]
+    assert re.search(r"A\W+Loss", table := first_table("fork-study"))
+    assert len(runs := set(Path("rsrepro-work/runs").iterdir())) == 3
+
+    def pending():
+        return [run.spec.model.name for run in statuses(workspace, plan().run_specs()) if run.state != "done"]
+
+    workspace, plan = (
+        Workspace.open("rsrepro-work"),
+        partial(api.plan, "fork-study.yaml", seeds=1, settings=SETTINGS | {"amp": False}),
+    )
+    add_a_block(package)
+    assert not pending()
+    follow(TRAIN_ROWS)
+    assert set(Path("rsrepro-work/runs").iterdir()) == runs and first_table("fork-study") == table
+    edit(package / "utils/loss.py", "GIoU=True", "DIoU=True")
+    assert pending() == ["a.yaml"]
+
+    shutil.rmtree("my-fork")
     check_consent(Path("NWPU VHR-10 dataset/positive image set/001.jpg"))
 
 
 def check_consent(image):
     assert rsrepro("merge", "rsrepro-work", "--workspace=other").code == 0
-    assert rsrepro("predict", "yolo11n.yaml", image, "--workspace=other").code == 0
+    assert rsrepro("predict", "yolov8n", image, "--workspace=other").code == 0
     api.split("nwpu", image.parents[1], ratio=(1, 1), name="half", workspace="other")
-    run = "yolo11n-a.yaml"
-    for command in (["predict", run, image], ["eval", run, "--dataset=half"], ["export", "a.onnx", "--onnx", run]):
+    run = "a.yaml"
+    commands = ["predict", run, image], ["eval", run, "--dataset=half"], ["export", "a.onnx", "--onnx", run]
+    for command in commands:
         code, output = rsrepro(*command, "--workspace=other")
         assert (code, "rsrepro trust" in output) == (2, True), output
     shown = Path(re.search(r"Read the code in (.*)", output)[1])
-    assert LAYERS in {path.read_text(encoding="utf-8") for path in shown.iterdir()}
+    assert "class TwoKernels" in (shown / "fork/ultralytics/nn/extra.py").read_text(encoding="utf-8")
     assert rsrepro("trust", run, "--workspace=other").code == 0
-    assert rsrepro("predict", run, image, "--workspace=other").code == 0
-    assert rsrepro("predict", "yolo11n-ab.yaml", image, "--workspace=other").code == 2
+    for command in commands:
+        code, output = rsrepro(*command, "--workspace=other")
+        assert code == 0, output
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("platform.node", lambda: "another machine")
         assert rsrepro("predict", run, image, "--workspace", shutil.copytree("other", "copy")).code == 2

@@ -46,11 +46,10 @@ def read_fork_yaml(
     implied = (fork_around(file) for file in ([path] if found else []) + list(code))
     if not (package := fork_package(fork) if fork else next(filter(None, implied), None)):
         return None
-    if not (found := found or (_find_in_fork(reference, package) if is_bare else None)):
+    if not (file := found or (_find_in_fork(reference, package) if is_bare else None)):
         if is_bare and name.lower() in known:
             return None
         raise UserError(f"There is no model file {path}" + (f", nor has the fork {package} one." if is_bare else "."))
-    file, scale = found
     read_layers_file(file)  # The fork reads it itself, but without our limits.
     packed = pack(package)
     fork_name = package.parent.name if package.name == "ultralytics" else package.name
@@ -60,7 +59,7 @@ def read_fork_yaml(
         fork_name=fork_name,
         archive=hashlib.sha256(packed).hexdigest(),
         file_name=path.name,
-        scale=scale,
+        own_name=file.name,
         text=file.read_text("utf-8-sig", "ignore"),  # As Ultralytics reads it.
         packed=packed,
         package=package,
@@ -93,22 +92,22 @@ def fork_around(file: Path) -> Path | None:
     return None if found == Path(installed.origin).resolve().parent else found
 
 
-def scaled_file(path: Path) -> tuple[Path, str] | None:
-    """Find a model file, and the letter of the scale that was added to its name: yolov8s-a.yaml is yolov8-a.yaml."""
+def scaled_file(path: Path) -> Path | None:
+    """Find a model file, also by a name to which a scale was added: yolov8s-a.yaml may be yolov8-a.yaml."""
     if path.is_file():
-        return path, ""
+        return path
     for letter in re.finditer("[tnsmblx](?![a-z])", path.stem):
         if (file := path.with_name(path.name[: letter.start()] + path.name[letter.end() :])).is_file():
-            return file, letter[0]
+            return file
     return None
 
 
-def _find_in_fork(name: str, package: Path) -> tuple[Path, str] | None:
+def _find_in_fork(name: str, package: Path) -> Path | None:
     """Look for a model file by its bare name in all of a fork's folders, as Ultralytics does."""
     paths = [Path(folder, name) for folder, _, _ in os.walk(package)]
     found = sorted(filter(None, map(scaled_file, [path for path in paths if path.is_file()] or paths)))
-    if len({file.read_bytes() for file, _ in found}) > 1:
-        raise UserError(f"The fork has {name} in {listed([str(file.parent) for file, _ in found])}. Give its path.")
+    if len({file.read_bytes() for file in found}) > 1:
+        raise UserError(f"The fork has {name} in {listed([str(file.parent) for file in found])}. Give its path.")
     return found[0] if found else None
 
 

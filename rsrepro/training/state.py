@@ -60,7 +60,7 @@ class _NamedGlobals:
 _named_globals = cache(_NamedGlobals)  # A network and its EMA share each, as they share the globals.
 
 
-def _is_forks(value: object) -> bool:
+def _is_forks(value: type | FunctionType) -> bool:
     return str(value.__module__).startswith(PREFIX)
 
 
@@ -121,8 +121,8 @@ def holders_of(network: nn.Module) -> Holders:
             visit(f"{path}.__class__", type(value))
             if isinstance(value, nn.Module):
                 hold(path + BUFFERS, value._buffers)
-                if _is_forks(value):  # A fork's loss is no part of its network, and may hold layers.
-                    visit(f"{path}._modules", value._modules)
+        if isinstance(value, nn.Module):  # It is outside the network, as the parts of a fork's loss are.
+            visit(f"{path}._modules", value._modules)
 
     for name, module in foreign_modules(network).items():
         visit(f"{name}.__class__", type(module))

@@ -46,7 +46,7 @@ class ForkDetector(DenseDetector):
         self.fork, self.imgsz, self.max_det = fork, recipe.imgsz, recipe.max_det
         self.model, self.task, self._loss_names = built
         self.oriented = self.task == "obb"
-        head = self.model.model[-1]
+        head, self._step = self.model.model[-1], max(32, int(self.model.stride.max()))
         self._has_one2one = getattr(head, "one2one_cv2", None) is not None
         if self._has_one2one and not getattr(head, "end2end", True):  # As a stock row, it detects with that branch.
             head.end2end = True
@@ -59,8 +59,7 @@ class ForkDetector(DenseDetector):
         self._make_criterion()
 
     def forward(self, images: Tensor) -> list[Any]:
-        step = max(32, int(self.model.stride.max()))
-        size_hw = [side + -side % step for side in images.shape[2:]]
+        size_hw = [side + -side % self._step for side in images.shape[2:]]
         if self.training:
             return [self._framed(images, size_hw)]
         # The head decodes its own boxes, which half precision would round by up to half a pixel.

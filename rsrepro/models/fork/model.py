@@ -2,7 +2,8 @@
 
 import ast
 import re
-from contextlib import suppress
+from collections import Counter
+from contextlib import chdir, suppress
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any, NamedTuple
@@ -52,12 +53,15 @@ def build_model(fork: ForkCopy, part: ForkYaml, num_classes: int, recipe: Recipe
 
 def _read(fork: ForkCopy, part: ForkYaml, oriented: bool) -> dict[str, Any]:
     """Let the fork read the YAML, since its rules for a file's name choose the scale."""
-    file = Path(mkdtemp(dir=scratch_folder().name), Path(part.file_name).name)
-    file.write_text(part.text, "utf-8")
-    config = fork.tasks.yaml_model_load(file)
+    with chdir(mkdtemp(dir=scratch_folder().name)):  # It would take "3n" in a folder's name for a scale too.
+        (file := Path("given", Path(part.file_name).name)).parent.mkdir()
+        for name in (file.name, part.own_name):
+            file.with_name(Path(name).name).write_text(part.text, "utf-8")
+        config = fork.tasks.yaml_model_load(file)
     config["yaml_file"] = file.name
-    if part.scale and (config.get("scale") != part.scale or not config.get("scales")):
-        raise UserError(f"there is no such file, and the fork does not read the {part.scale} in its name as a scale")
+    for letter in Counter(part.file_name) - Counter(part.own_name):
+        if config.get("scale") != letter or not config.get("scales"):
+            raise UserError(f"there is no such file, and the fork does not read the {letter} in its name as a scale")
     if oriented and (head := config["head"][-1])[2:] == ["Detect", ["nc"]]:  # As for any other row on such a split.
         head[2:] = "OBB", ["nc", 1]
     return config

@@ -92,6 +92,19 @@ def make_fork(folder, release=None):
     return package
 
 
+def append(file, text):
+    file.write_text(f"{file.read_text('utf-8')}\n{text}\n", "utf-8")
+
+
+def add_a_block(package):
+    append(package / "nn/extra.py", "class New(Mixer):\n    pass")
+    add_branches(package, "elif m is New:\n    c2 = 8")
+    edit(package / "nn/tasks.py", "            GhostConv,\n", "            GhostConv,\n            New,\n")
+    edit(package / "nn/tasks.py", "isinstance(m, TwoKernels):", "isinstance(m, (TwoKernels, New)):")
+    edit(package / "nn/extra.py", "    def merge(self):\n", '\n\n    def merge(self):\n        """Say more."""\n')
+    edit(package / "cfg/default.yaml", "\ndata:", "\ndata: mine.yaml")
+
+
 def edit_loss(package):
     edit(package / "utils/loss.py", "xywh=False, CIoU=True)", "xywh=False, GIoU=True)")
 

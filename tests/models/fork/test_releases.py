@@ -38,6 +38,12 @@ RELEASES = {
     "8.3.100": ["plain", "oriented"],
     "8.4.19": ["plain", "oriented", "end to end", "detr"],
 }
+FIVE_LAYERS = """\
+            x = m(x)
+            if isinstance(m, Pyramid):
+                y, x = x, x[-1]
+                continue
+"""
 TWO_BRANCHES = """
 
 class v10Detect(Detect):
@@ -101,7 +107,7 @@ def edited(folder, version):
         edit(
             tasks,
             "            x = m(x)  # run\n",
-            "            x = m(x)\n            if isinstance(m, Pyramid):\n                y, x = x, x[-1]\n                continue\n",
+            FIVE_LAYERS,
         )
         edit(tasks, "        ch.append(c2)", "        ch += [c2] * (5 if m is Pyramid else 1)")
         edit(tasks, "save.extend(x % i for x", "save.extend(x for x")

@@ -1,6 +1,7 @@
 """What a fork's row is built from, what its id covers, and what its code may not do."""
 
 import os
+import shutil
 import socket
 import sys
 from pathlib import Path
@@ -9,13 +10,22 @@ import pytest
 import torch
 
 from rsrepro.catalog.names import resolve_model
+from rsrepro.catalog.spec import ModelSpec
 from rsrepro.errors import UserError
 from rsrepro.models.build import build_detector
 from rsrepro.models.fork.observe import observe_fork
 from rsrepro.models.inference import canvas_size
+from rsrepro.models.reads import recording, replaying
+from rsrepro.models.weights import load_pretrained
 from rsrepro.studies.load import read_study
+from rsrepro.studies.plan import _keep_weights
 from rsrepro.studies.recipe import Recipe
-from tests.models.fork.forks import LEVELS, MINE, add_branches, edit, edit_loss, make_fork, write_model
+from rsrepro.training.cuda_graphs import CudaStream
+from rsrepro.training.schedule import Schedule
+from rsrepro.training.trainer import Trainer
+from rsrepro.workspace import Workspace
+from tests.models.fork.forks import LEVELS, MINE, add_a_block, append, edit, edit_loss, make_fork, write_model
+from tests.models.networks import TARGETS, images
 
 RECIPE = Recipe(imgsz=64, small_box_floor=True)
 
@@ -29,25 +39,12 @@ def package(tmp_path, monkeypatch):
     return package
 
 
-def append(file, text):
-    file.write_text(f"{file.read_text('utf-8')}\n{text}\n", "utf-8")
-
-
 def built(name="fork/mine.yaml", recipe=RECIPE):
     return build_detector(resolve_model(name), 3, recipe)
 
 
 def observed(name="fork/mine.yaml", recipe=RECIPE):
     return observe_fork(resolve_model(name), recipe)
-
-
-def add_a_block(package):
-    append(package / "nn/extra.py", "class New(Mixer):\n    pass")
-    add_branches(package, "elif m is New:\n    c2 = 8")
-    edit(package / "nn/tasks.py", "            GhostConv,\n", "            GhostConv,\n            New,\n")
-    edit(package / "nn/tasks.py", "isinstance(m, TwoKernels):", "isinstance(m, (TwoKernels, New)):")
-    edit(package / "nn/extra.py", "    def merge(self):\n", '\n\n    def merge(self):\n        """Say more."""\n')
-    edit(package / "cfg/default.yaml", "\ndata:", "\ndata: mine.yaml")
 
 
 def test_an_edit_changes_the_ids_of_the_rows_that_use_it_and_of_no_other(package):
@@ -112,6 +109,73 @@ def test_a_block_that_fits_one_size_validates_on_images_of_that_size(package):
     assert size_hw == (96, 288) and torch.equal(outputs[0][:, :, 80:176], images[..., 16:272])
     boxes, square = detector.decode(outputs, size_hw)[0], detector.decode(outputs, (256, 256))[0]
     torch.testing.assert_close(boxes, square + torch.tensor([16, -80, 16, -80]))
+
+
+def test_a_run_resumes_exactly_with_the_running_means_of_a_forks_loss(package):
+    edit(
+        package / "utils/loss.py",
+        "        loss[1] *= self.hyp.cls",
+        "        loss[1] *= self.hyp.cls * self.mean(loss[1])",
+    )
+    edit(
+        package / "utils/loss.py", "        self.hyp = h\n", "        self.hyp, self.mean = h, nn.Sequential(Mean())\n"
+    )
+    append(
+        package / "utils/loss.py",
+        """
+STEPS = 0
+
+class Mean(nn.Module):
+    total = 0.0
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.ones(()))
+
+    def forward(self, x):
+        global STEPS
+        STEPS += 1
+        Mean.total += 0.1
+        return self.mean.mul_(0.9) * (STEPS + Mean.total)
+""",
+    )
+
+    def trained(steps, start=None):
+        torch.manual_seed(0)
+        trainer = Trainer(built(), Schedule(Recipe(nbs=16), 64), CudaStream(torch.device("cpu")))
+        if start:
+            trainer.restore(start.tensors(), start.counters())
+        for _ in range(steps):
+            trainer.step(images(), TARGETS)
+        return trainer
+
+    whole, first = trained(4), trained(2)
+    add_a_block(package)
+    resumed = trained(2, first)
+    torch.testing.assert_close(resumed.ema.state_dict(), whole.ema.state_dict(), rtol=0, atol=0)
+    assert resumed.ema.model.model[5].calls == whole.ema.model.model[5].calls == 4
+
+
+def test_a_forks_row_starts_from_a_checkpoint_and_reads_its_backbones_weights(package, tmp_path):
+    torch.save(torch.full((24, 64, 3, 3), 0.5), package / "nn/kernel.pth")
+    load = "self.a.weight.data = torch.load(__file__.replace('extra.py', 'kernel.pth'))"
+    edit(package / "nn/extra.py", "self.calls = 0", f"self.calls = 0\n        {load}")
+    torch.save(source := built().model.state_dict(), "start.pt")
+    workspace = Workspace.open("work", create=True)
+    spec = read_study("s", {"datasets": ["d"], "weights": "start.pt", "rows": ["fork/mine.yaml"]}, tmp_path).models[
+        "mine.yaml"
+    ]
+    _keep_weights(workspace, spec.weights)
+    with recording(workspace, spec) as reads:
+        build_detector(spec, 3, RECIPE)
+    assert list(reads.files) == ["kernel.pth"] and not reads.variables
+    stored = ModelSpec.model_validate(spec.model_dump() | {"observed": {"files": reads.files}})
+    shutil.rmtree(package.parent)
+    with replaying(workspace, stored):
+        detector = build_detector(stored, 3, RECIPE)
+    assert detector.model.model[5].a.weight.unique().tolist() == [0.5]
+    assert load_pretrained(workspace, stored, detector) == 1
+    torch.testing.assert_close(detector.model.state_dict(), source)
 
 
 def test_the_forks_trainer_chooses_the_class_of_the_model(package):
