@@ -37,6 +37,7 @@ class CustomPart(Record):
 
     name: str
     label: str
+    withheld: str = ""  # In published results, which leave its source out: the hash of its `identity()`.
 
     def __hash__(self) -> int:
         return hash(self.name)
@@ -340,7 +341,7 @@ class ModelSpec(Record):
             elif isinstance(part, ForkYaml) and self.fork_use:
                 details.append(self.fork_use.digest)
             elif part and not isinstance(part, RecipeChange):
-                details.append(digest(part.identity()))
+                details.append(part.withheld or digest(part.identity()))
         details = [*sorted(details, key=str), *self.revisions]
         if self.observed:
             details += [*self.observed.reads, *["set_epoch"] * self.observed.is_scheduled]
