@@ -159,7 +159,7 @@ class ForkYaml(CustomPart):
     fork_name: str
     archive: str = Field(pattern="^[0-9a-f]{64}$")  # The SHA-256 of the fork's packed source.
     file_name: str  # As the user gave it, since the fork reads the scale from it.
-    own_name: str  # Of the file, which may lack the scale's letter.
+    own_name: str = ""  # Of the file, where that lacks the scale's letter.
     text: str
     # Not stored: the workspace keeps a copy of the archive.
     packed: bytes | None = Field(None, exclude=True, repr=False)

@@ -47,9 +47,10 @@ class ForkDetector(DenseDetector):
         self.model, self.task, self._loss_names = built
         self.oriented = self.task == "obb"
         head, self._step = self.model.model[-1], max(32, int(self.model.stride.max()))
-        self._has_one2one = getattr(head, "one2one_cv2", None) is not None
-        if self._has_one2one and not getattr(head, "end2end", True):  # As a stock row, it detects with that branch.
+        has_one2one = getattr(head, "one2one_cv2", None) is not None
+        if has_one2one and not getattr(head, "end2end", True):  # As a stock row, it detects with that branch.
             head.end2end = True
+        self.end2end = has_one2one or self._selects_rows or self.task == "detr"  # It needs no NMS.
         if hasattr(head, "max_det"):
             head.max_det = recipe.max_det
         self._updates_loss = "criterion.update" in fork.source("engine/trainer.py")
@@ -108,7 +109,7 @@ class ForkDetector(DenseDetector):
 
     def detect(self, outputs: Sequence[Any], size_hw: SizeHW) -> list[Tensor]:
         images, result = outputs
-        if not (self._has_one2one or self._selects_rows or self.task == "detr"):
+        if not self.end2end:
             return super().detect(outputs, size_hw)
         with self._blamed("fails as it decodes"):
             boxes, scores = self._read(result, images)

@@ -53,13 +53,14 @@ def build_model(fork: ForkCopy, part: ForkYaml, num_classes: int, recipe: Recipe
 
 def _read(fork: ForkCopy, part: ForkYaml, oriented: bool) -> dict[str, Any]:
     """Let the fork read the YAML, since its rules for a file's name choose the scale."""
+    own_name = part.own_name or part.file_name
     with chdir(mkdtemp(dir=scratch_folder().name)):  # It would take "3n" in a folder's name for a scale too.
         (file := Path("given", Path(part.file_name).name)).parent.mkdir()
-        for name in (file.name, part.own_name):
+        for name in (file.name, own_name):
             file.with_name(Path(name).name).write_text(part.text, "utf-8")
         config = fork.tasks.yaml_model_load(file)
     config["yaml_file"] = file.name
-    for letter in Counter(part.file_name) - Counter(part.own_name):
+    for letter in Counter(part.file_name) - Counter(own_name):
         if config.get("scale") != letter or not config.get("scales"):
             raise UserError(f"there is no such file, and the fork does not read the {letter} in its name as a scale")
     if oriented and (head := config["head"][-1])[2:] == ["Detect", ["nc"]]:  # As for any other row on such a split.
