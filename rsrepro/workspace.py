@@ -1,6 +1,9 @@
 """Open the one folder that everything is written under, check its format, and name its parts."""
 
 import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +14,9 @@ FORMAT_VERSION = 3
 DEFAULT_WORKSPACE = Path("rsrepro-work")
 WORKSPACE_VARIABLE = "RSREPRO_WORKSPACE"
 _VERSION_FILE = "format-version"
+_MOST_IN_USE = 16
+
+_in_use: dict[tuple[int, int], int] = {}  # An open descriptor of each workspace's version file, by device and inode.
 
 
 class _Folder:
@@ -66,7 +72,25 @@ class Workspace:
                 write_atomically(workspace.root / _VERSION_FILE, f"{FORMAT_VERSION}\n")
         elif create:
             _create(workspace)
+        _use(workspace.root)
         return workspace
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _in_another_process, (self.root,)
+
+    @contextmanager
+    def alone(self) -> Iterator[bool]:
+        """Make other processes wait before they open the workspace. Yield False if one has it open already."""
+        try:
+            yield _use(self.root, alone=True)
+        finally:
+            _use(self.root)
+
+    @property
+    def folders(self) -> list[Path]:
+        """List those of its folders that exist."""
+        paths = (self.root / name for name, value in vars(Workspace).items() if isinstance(value, _Folder))
+        return [path for path in paths if path.exists()]
 
     @property
     def exists(self) -> bool:
@@ -92,6 +116,32 @@ def default_workspace() -> Path:
     return Path(os.environ.get(WORKSPACE_VARIABLE) or DEFAULT_WORKSPACE)
 
 
+def _use(root: Path, *, alone: bool = False) -> bool:
+    """Hold a shared lock, or with `alone` try for the only one, until this process ends. `clean` heeds them."""
+    if sys.platform != "win32":  # Windows does not let a file that is in use be deleted.
+        import fcntl
+
+        with suppress(OSError):  # It is no workspace yet, or its file system has no locks and so nothing trains there.
+            marker = root / _VERSION_FILE
+            key = (found := marker.stat()).st_dev, found.st_ino
+            if key not in _in_use:
+                _in_use[key] = os.open(marker, os.O_RDWR if os.access(marker, os.W_OK) else os.O_RDONLY)
+            _in_use[key] = descriptor = _in_use.pop(key)
+            if len(_in_use) > _MOST_IN_USE:
+                os.close(_in_use.pop(next(iter(_in_use))))
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if alone else fcntl.LOCK_SH)
+            except BlockingIOError:
+                return False
+    return True
+
+
+def _in_another_process(root: Path) -> Workspace:
+    """Give a worker or a Slurm job its workspace, which it uses even after its command has ended."""
+    _use(root)
+    return Workspace(root)
+
+
 def _read_format(marker: Path) -> int:
     text = marker.read_text(encoding="utf-8-sig", errors="replace").strip()
     if not text.isdecimal() or int(text) < 1:
@@ -106,7 +156,7 @@ def _read_format(marker: Path) -> int:
 
 def _create(workspace: Workspace) -> None:
     root = workspace.root
-    taken = [name for name, value in vars(Workspace).items() if isinstance(value, _Folder) and (root / name).exists()]
+    taken = [path.name for path in workspace.folders]
     if taken and not workspace.exists:  # Another command may have made the workspace just now.
         raise UserError(
             f"{root} is not a workspace, and already holds {', '.join(taken)}, where rsrepro would write. "

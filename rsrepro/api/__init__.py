@@ -8,7 +8,7 @@ A function imports what it needs when it is called, so that splitting and report
 
 from rsrepro.api._data import export_split, split
 from rsrepro.api._report import report, results
-from rsrepro.api._runs import export_results, merge, queued_jobs, status, trust
+from rsrepro.api._runs import clean, export_results, export_study, forget, merge, queued_jobs, runs, status, trust
 from rsrepro.api._studies import audit, layers, models, new_study
 from rsrepro.api._train import (
     DEMO_SEEDS,

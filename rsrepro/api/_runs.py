@@ -1,16 +1,21 @@
-"""Look at a workspace's runs, and move them between workspaces."""
+"""Look at a workspace's runs, tidy them, and move them between workspaces."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rsrepro.api._arguments import AnyPath, open_workspace
+from rsrepro.api._arguments import AnyPath, as_path, open_workspace
+from rsrepro.errors import UserError
 from rsrepro.utils import OnProgress, silent
 from rsrepro.workspace import Workspace
 
 if TYPE_CHECKING:
     from rsrepro.launch.slurm import QueuedJob
+    from rsrepro.reports.package import Package
+    from rsrepro.runs.clean import Cleaning
+    from rsrepro.runs.listing import ListedRun, Order
     from rsrepro.runs.merge import Merged
     from rsrepro.runs.requests import RunStatus
     from rsrepro.studies.request import Request
@@ -38,11 +43,100 @@ def merge(other: AnyPath, *, workspace: AnyPath | None = None, on_progress: OnPr
     return merge(Workspace.open(other, migrate=False), open_workspace(workspace), on_progress)
 
 
-def export_results(output: AnyPath, *, workspace: AnyPath | None = None, on_progress: OnProgress = silent) -> Merged:
-    """Write, or add to, a workspace without weights or images, which is small enough to publish."""
+def export_results(
+    output: AnyPath, *, study: AnyPath | None = None, workspace: AnyPath | None = None, on_progress: OnProgress = silent
+) -> Merged:
+    """Write, or add to, a workspace without weights, images or source code. It gets one `study`, or else all."""
+    from rsrepro.reports.usage import find_study
     from rsrepro.runs.merge import export_results
 
-    return export_results(open_workspace(workspace), Path(output).expanduser(), on_progress)
+    opened = open_workspace(workspace)
+    requests = None if study is None else find_study(opened, str(study))[1]
+    return export_results(opened, Path(output).expanduser(), on_progress, requests=requests)
+
+
+def export_study(
+    study: AnyPath,
+    output: AnyPath | None = None,
+    *,
+    with_weights: bool = False,
+    workspace: AnyPath | None = None,
+    on_progress: OnProgress = silent,
+) -> Package:
+    """Write one study for a reviewer, with the code that its rows use and the commands that score and train it again.
+
+    Args:
+        study: Its file or its name.
+        output: A new or empty folder. By default it is under exports/.
+        with_weights: Add the runs' weights, and any pretrained weights that they start from.
+    """
+    from rsrepro.reports.package import export_study
+
+    return export_study(open_workspace(workspace), str(study), as_path(output), with_weights, on_progress)
+
+
+def runs(
+    *,
+    study: AnyPath | None = None,
+    model: str | None = None,
+    dataset: str | None = None,
+    seed: int | None = None,
+    sort: Order = "date",
+    workspace: AnyPath | None = None,
+) -> list[ListedRun]:
+    """List the runs that have files in the workspace.
+
+    Args:
+        study: Only those of this study, by its name or file.
+        model: Only those of this model. A * stands for any text, as in "*+spd*".
+        dataset: Only those on this split.
+        seed: Only those with this seed.
+        sort: date, score and size put the newest, the best in mAP50:95 and the largest first. model, study, split and
+            seed sort upwards.
+    """
+    from rsrepro.runs.listing import list_runs
+
+    named = None if study is None else str(study)
+    return list_runs(open_workspace(workspace), study=named, model=model, dataset=dataset, seed=seed, sort=sort)
+
+
+def forget(study: AnyPath, *, workspace: AnyPath | None = None) -> str:
+    """Drop a study from `status` and `report`, and return its name. Its runs stay, and so does the count of tries."""
+    from rsrepro.reports.usage import find_study
+    from rsrepro.runs.tries import carry_tries
+
+    opened = open_workspace(workspace)
+    source, requests = find_study(opened, str(study))
+    carry_tries(opened, opened)
+    for stem in requests:
+        (opened.requests / f"{stem}.json").unlink(missing_ok=True)
+    return source.study.name
+
+
+def clean(
+    *,
+    runs: bool = False,
+    weights: bool = False,
+    study: AnyPath | None = None,
+    confirm: Callable[[Cleaning], bool] = lambda cleaning: True,
+    workspace: AnyPath | None = None,
+) -> Cleaning:
+    """Free the caches and what killed commands left. Nothing is removed while another command uses the workspace.
+
+    Args:
+        runs: Also remove the runs that no study uses.
+        weights: Also remove the weights of finished runs. Their scores and detections stay.
+        study: Remove only the weights of the runs that this study alone uses.
+        confirm: Called with what would go. If it returns False, nothing does.
+
+    Returns:
+        What was removed.
+    """
+    from rsrepro.reports.usage import clean
+
+    if study is not None and not weights:
+        raise UserError("--study chooses whose weights go, so it needs --weights. To drop a study, use rsrepro forget.")
+    return clean(open_workspace(workspace), runs, weights, None if study is None else str(study), confirm)
 
 
 def trust(run: str, *, workspace: AnyPath | None = None) -> Path | None:

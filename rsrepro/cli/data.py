@@ -11,7 +11,7 @@ from rsrepro.cli.common import ProtocolName, WorkspaceOption, console, progress_
 from rsrepro.cli.runs import print_merged
 from rsrepro.cli.trained import CheckpointOption, SeedOption, SplitOption
 from rsrepro.errors import UserError
-from rsrepro.utils import SPLIT_RATIO, SPLIT_SEED, listed
+from rsrepro.utils import SPLIT_RATIO, SPLIT_SEED, counted, indented, listed
 from rsrepro.workspace import DEFAULT_WORKSPACE, Workspace
 
 if TYPE_CHECKING:
@@ -174,8 +174,13 @@ def _balance_table(made: "MadeSplit") -> "Table":
 
 def export(
     output: Annotated[Path | None, typer.Argument(help="Default: under exports/ in the workspace.")] = None,
+    study: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="One study for a reviewer: its code, results, tables and a README."),
+    ] = None,
+    with_weights: Annotated[bool, typer.Option("--with-weights", help="Add the study's weights.")] = False,
     results_only: Annotated[
-        bool, typer.Option("--results-only", help="A workspace without weights or images, small enough to publish.")
+        bool, typer.Option("--results-only", help="Only the results, with no code, of --study or else of all studies.")
     ] = False,
     yolo: Annotated[str | None, typer.Option(metavar="SPLIT", help="A split as a YOLO dataset.")] = None,
     coco: Annotated[str | None, typer.Option(metavar="SPLIT", help="A split as COCO JSON, with its images.")] = None,
@@ -190,15 +195,17 @@ def export(
     protocol: CheckpointOption = ProtocolName.PAPER,
     workspace: WorkspaceOption = DEFAULT_WORKSPACE,
 ) -> None:
-    """Write results to publish, a split, or an ONNX model."""
+    """Write a study for a reviewer, a split, or a model to deploy."""
     from rsrepro.splits.info import find_fold
 
-    if sum(map(bool, (results_only, yolo, coco, onnx, pt))) != 1:
-        raise UserError("Say what to export with one of --results-only, --yolo, --coco, --onnx and --pt.")
+    if sum(map(bool, (results_only or study, yolo, coco, onnx, pt))) != 1:
+        raise UserError("Say what to export with one of --study, --results-only, --yolo, --coco, --onnx and --pt.")
     if not (onnx or pt) and (dataset is not None or seed is not None or protocol != ProtocolName.PAPER):
         raise UserError(
             "--dataset, --seed and --protocol choose the run for --onnx and --pt, and apply to nothing else."
         )
+    if with_weights and (results_only or not study):
+        raise UserError("--with-weights goes with --study, and not with --results-only.")
     opened = Workspace.open(workspace)
     if run := onnx or pt:
         write = api.export_onnx if onnx else api.export_pt
@@ -213,8 +220,24 @@ def export(
         with progress_bar() as on_progress:
             written = api.export_split(name, layout, output, workspace=workspace, on_progress=on_progress)
         console.print(f"Wrote {written}: {_sizes_in_words(find_fold(opened, name))} images.")
+    elif study and not results_only:
+        with progress_bar() as on_progress:
+            package = api.export_study(
+                study, output, with_weights=with_weights, workspace=workspace, on_progress=on_progress
+            )
+        lines = [f"{path}: {what}" for path, what in package.code.items()]
+        console.print(f"Wrote {package.folder}, with {counted(package.runs, 'run')} and a README.")
+        console.print(
+            f"Of your own files, it discloses:{indented(lines, len(lines))}" if lines else "It holds no code."
+        )
+        for warning in package.warnings:
+            console.print(f"Warning: {warning}", style="yellow")
     else:
         folder = output.expanduser() if output else opened.exports / "results"
         with progress_bar() as on_progress:
-            print_merged(api.export_results(folder, workspace=workspace, on_progress=on_progress))
+            merged = api.export_results(folder, study=study, workspace=workspace, on_progress=on_progress)
+        print_merged(merged)
+        if len(merged.studies) > 1:
+            names = listed(merged.studies)
+            console.print(f"It shows the names and scores of every study: {names}. --study takes one.", style="yellow")
         console.print(f"Wrote the workspace {folder}, from which rsrepro report rebuilds every table.")

@@ -2,20 +2,46 @@
 
 import io
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from rsrepro.cli.common import error_console
 from rsrepro.cli.data import export, split
 from rsrepro.cli.report import report
 from rsrepro.cli.runs import doctor, merge, status
 from rsrepro.cli.studies import audit, models, new_study
+from rsrepro.cli.tidy import clean, forget, runs
 from rsrepro.cli.train import TrainingCommand, ablate, compare, demo, reproduce, screen
 from rsrepro.cli.trained import evaluate, predict, trust
 from rsrepro.errors import explain
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+_SECTIONS = {
+    "Test a change, from data to manuscript": "split import models new-study screen compare ablate report export",
+    "Use a trained model": "predict eval",
+    "Look after the workspace": "status runs forget clean merge trust",
+    "Reproduce FFR-YOLO and HAF-YOLO": "reproduce audit",
+    "Try rsrepro on this machine": "demo doctor",
+}
+
+
+class _Commands(TyperGroup):
+    """Lists the commands in sections, in the order in which a researcher needs them."""
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, self.commands))
+        for title, names in _SECTIONS.items():
+            commands = {name: self.commands[name] for name in names.split() if name in self.commands}
+            with formatter.section(title):
+                formatter.write_dl(
+                    [(name.ljust(width), each.get_short_help_str(200)) for name, each in commands.items()]
+                )
+
+
+app = typer.Typer(
+    cls=_Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
 
 
 def _print_version(is_asked: bool) -> None:
@@ -35,7 +61,6 @@ def _about(
     """Test whether a change to a detector really helps, or reproduce FFR-YOLO and HAF-YOLO."""
 
 
-# In the order that --help lists them.
 app.command("demo")(demo)
 app.command("doctor")(doctor)
 app.command("split")(split)
@@ -50,6 +75,9 @@ app.command("audit")(audit)
 app.command("new-study")(new_study)
 app.command("predict")(predict)
 app.command("eval")(evaluate)
+app.command("runs")(runs)
+app.command("forget")(forget)
+app.command("clean")(clean)
 app.command("merge")(merge)
 app.command("trust")(trust)
 app.command("export")(export)

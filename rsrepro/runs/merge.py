@@ -8,16 +8,17 @@ damaged.
 import re
 import shutil
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from rsrepro.catalog.withhold import without_source
 from rsrepro.errors import UserError
 from rsrepro.files import file_sha256, replacing, write_atomically
 from rsrepro.metrics.scores import PROTOCOLS
-from rsrepro.records import Record, intact_json, read_checksummed, write_checksummed
+from rsrepro.records import Record, read_checksummed, write_checksummed
 from rsrepro.runs.analysis import Analyses
 from rsrepro.runs.folder import SCORINGS, Result, RunFolder, list_runs
 from rsrepro.runs.integrity import (
@@ -27,20 +28,22 @@ from rsrepro.runs.integrity import (
     is_plain_file,
     whole_scene_files,
 )
-from rsrepro.runs.requests import SavedRequest, request_files
+from rsrepro.runs.requests import SavedRequest, named_runs, request_files
 from rsrepro.runs.scenes import SceneFolder
 from rsrepro.runs.supplement import Supplements
 from rsrepro.runs.tries import TRIES_FILE, carry_tries
 from rsrepro.splits.info import list_splits
 from rsrepro.splits.merge import copy_split, other_split_note
-from rsrepro.studies.request import RunSpec
+from rsrepro.studies.request import Request, RunSpec
 from rsrepro.utils import OnProgress, silent
 from rsrepro.workspace import Workspace
 
 MergeStatus = Literal["added", "checkpoint added", "mended", "replaced", "same", "different", "running", "unfinished"]
 """`same` and `different` say how the target's own copy, which is kept, compares."""
 
-_MARK_TEXT = "This workspace holds results without weights or images. `rsrepro merge` adds only results to it.\n"
+_MARK_TEXT = (
+    "This workspace holds results without weights, images or source code. `rsrepro merge` adds only results to it.\n"
+)
 
 
 @dataclass(frozen=True)
@@ -50,12 +53,25 @@ class Merged:
     runs: dict[MergeStatus, list[RunSpec]] = field(default_factory=lambda: defaultdict(list))
     damage: list[str] = field(default_factory=list)  # What was left out because the source's copy cannot be trusted.
     notes: list[str] = field(default_factory=list)
+    studies: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Publication:
+    """What goes into a workspace that others will see. It never gets labels, images, paths or unfinished runs."""
+
+    requests: Mapping[str, SavedRequest]  # By the stem of each one's file.
+    has_detections: Callable[[RunSpec], bool] = lambda spec: False
+    has_weights: bool = False
+    shown: Callable[[RunSpec], RunSpec] = without_source  # What is told of a run.
+    run_ids: Collection[str] = ()
 
 
 def merge(
     source: Workspace,
     target: Workspace,
     on_progress: OnProgress = silent,
+    publication: Publication | None = None,
     *,
     with_detections: Callable[[RunSpec], bool] = lambda spec: False,
 ) -> Merged:
@@ -65,7 +81,8 @@ def merge(
         source: Any workspace, in this format or an earlier one.
         target: The workspace to add to. It is created if need be.
         on_progress: Called after each run.
-        with_detections: Chooses the runs whose detections go even into a results-only target.
+        publication: Limits what is added. Without it, a results-only target gets the results of every study.
+        with_detections: Chooses the runs whose detections such a target then gets.
 
     Returns:
         What became of each of the source's runs.
@@ -74,19 +91,31 @@ def merge(
     if source.root == target.root:
         raise UserError(f"{source.root} is both the source and the target. Name another workspace.")
     Workspace.open(target.root, create=True)
-    merger = _Merger(source, target, with_detections)
+    merger = _Merger(
+        source, target, publication or (Publication({}, with_detections) if target.is_results_only else None)
+    )
+    if publication:
+        for stem, saved in publication.requests.items():
+            merger.skip_if_damaged(merger.add_request, stem, saved)
+    else:
+        for path in request_files(source):
+            merger.skip_if_damaged(merger.merge_request, path)
     folders = list_runs(source)
-    for path in request_files(source):
-        merger.skip_if_damaged(merger.merge_request, path)
+    if merger.publication:
+        wanted = publication.run_ids if publication else named_runs(source, merger.requests)
+        folders = [folder for folder in folders if folder.id in wanted]
     for done, folder in enumerate(folders, 1):
         merger.skip_if_damaged(merger.merge_run, folder.path)
         on_progress("Copying runs", done, len(folders))
-    if not target.is_results_only:
+    if not merger.publication:
         for path in sorted(path for store in (source.weights, source.reads) for path in store.glob("[0-9a-f]" * 64)):
             merger.skip_if_damaged(merger.merge_content, path)
         for path in sorted(source.scenes.glob("*/")):
             merger.skip_if_damaged(merger.merge_scenes, path)
-    merger.skip_if_damaged(merger.merge_tries, source.root)
+    # Any other try comes with its request.
+    if (source.root / TRIES_FILE).exists() or publication:
+        merger.skip_if_damaged(merger.merge_tries)
+    merger.merged.studies.extend(sorted({request.study.name for request in merger.requests}))
     return merger.merged
 
 
@@ -95,11 +124,17 @@ def export_results(
     folder: Path,
     on_progress: OnProgress = silent,
     *,
+    requests: Mapping[str, SavedRequest] | None = None,
     with_detections: Callable[[RunSpec], bool] = lambda spec: False,
 ) -> Merged:
     """Write, or add to, a workspace of only the small records that tables and verdicts are made from.
 
-    `folder` is a new folder or an earlier export. The other arguments and the result are as for `merge`.
+    Args:
+        source: Our workspace.
+        folder: A new folder, or an earlier export.
+        on_progress: Called after each run.
+        requests: Those of one study, by the stem of each one's file. None takes all.
+        with_detections: Chooses the runs whose detections go too.
     """
     source.require()
     target = Workspace.open(folder)
@@ -107,8 +142,10 @@ def export_results(
         raise UserError(f"{target.root} is a full workspace. Export to another folder, or use rsrepro merge.")
     if not request_files(source):
         raise UserError(f"{source.root} has no results to export yet.")
+    run_ids = named_runs(source, [saved.request for saved in requests.values()]) if requests else ()
+    publication = Publication(requests, with_detections, run_ids=run_ids) if requests else None
     write_atomically(Workspace.open(folder, create=True).results_only_mark, _MARK_TEXT)
-    return merge(source, target, on_progress, with_detections=with_detections)
+    return merge(source, target, on_progress, publication, with_detections=with_detections)
 
 
 class _ReadOnlyRun(RunFolder):
@@ -121,10 +158,9 @@ class _ReadOnlyRun(RunFolder):
 class _Merger:
     """One merge in progress. Its `merge_*` methods raise `_DamagedError` for what they leave out."""
 
-    def __init__(self, source: Workspace, target: Workspace, with_detections: Callable[[RunSpec], bool]) -> None:
-        self.merged = Merged()
-        self._source, self._target, self._with_detections = source, target, with_detections
-        self._records_only = target.is_results_only
+    def __init__(self, source: Workspace, target: Workspace, publication: Publication | None) -> None:
+        self.merged, self.publication, self.requests = Merged(), publication, list[Request]()
+        self._source, self._target, self._records_only = source, target, publication is not None
         self._analyses = Analyses(source if self._records_only else target)  # Whichever has the labels.
         self._supplements = Supplements(source)
         self._split_problems: dict[str, str | None] = {}
@@ -132,9 +168,9 @@ class _Merger:
         with suppress(UserError):  # The merge may be what mends a damaged one.
             self._own_splits = list_splits(target)
 
-    def skip_if_damaged(self, merge_one: Callable[[Path], None], path: Path) -> None:
+    def skip_if_damaged(self, merge_one: Callable[..., None], *arguments: object) -> None:
         try:
-            merge_one(path)
+            merge_one(*arguments)
         except _DamagedError as damage:
             if str(damage) not in self.merged.damage:
                 self.merged.damage.append(str(damage))
@@ -144,15 +180,19 @@ class _Merger:
             saved = read_checksummed(path, SavedRequest, path.stem) if is_plain_file(path) else None
             if saved is None or not saved.request.id:  # Computing the id shows that its parts fit together.
                 raise _DamagedError(f"{path} is damaged.")
+        self.add_request(path.stem, saved)
+
+    def add_request(self, stem: str, saved: SavedRequest) -> None:
         for split in saved.request.splits.values():
             self._merge_split(split.id)
             if (note := other_split_note(self._own_splits, split)) and note not in self.merged.notes:
                 self.merged.notes.append(note)
+        self.requests.append(saved.request)
         if self._records_only:
-            saved = _without_location(saved)
-        ours = self._target.requests / path.name
-        if intact_json(ours, ours.stem) is None:
-            write_checksummed(ours, saved, ours.stem)
+            saved = without_source(_without_location(saved) if self._target.is_results_only else saved)
+        ours = self._target.requests / f"{stem}.json"
+        if self._takes_the_place(saved, read_checksummed(ours, SavedRequest, stem)):
+            write_checksummed(ours, saved, stem)
 
     def merge_run(self, path: Path) -> None:
         theirs, ours = _ReadOnlyRun(path), RunFolder.of(self._target, path.name)
@@ -167,6 +207,7 @@ class _Merger:
             if spec is None or spec.id != theirs.id:
                 raise _DamagedError(f"{theirs.record_path('spec')} is damaged, or belongs to another run.")
         self._merge_split(spec.split_id)
+        spec = self.publication.shown(spec) if self.publication else spec
         self.merged.runs[self._merge_files(theirs, ours, spec, result)].append(spec)
 
     def merge_content(self, path: Path) -> None:
@@ -178,10 +219,16 @@ class _Merger:
             raise _DamagedError(f"{path} is not the file that its name says.")
         _copy([path], ours.parent)
 
-    def merge_tries(self, path: Path) -> None:
-        if (path / TRIES_FILE).exists():  # Any other try comes with its request.
-            with _reading(path):
-                carry_tries(self._source, self._target)
+    def merge_tries(self) -> None:
+        splits = [split for request in self.requests for split in request.splits.values()]
+        shown = {name for split in splits for name in (split.dataset, split.id)}
+        with _reading(self._source.root / TRIES_FILE):
+            # Even the name of another dataset may be a secret.
+            carry_tries(
+                self._source,
+                self._target,
+                lambda each: not self.publication or bool({each.dataset, each.split_id} & shown),
+            )
 
     def merge_scenes(self, path: Path) -> None:
         ours = SceneFolder(self._target.scenes / path.name)
@@ -191,6 +238,13 @@ class _Merger:
             if files is None:
                 raise _DamagedError(f"{path} is damaged.")
             _copy(files, ours.path)
+
+    def _takes_the_place(self, theirs: Record, ours: Record | None) -> bool:
+        """Tell whether our record is missing, or has source code that it should not have, or lacks what theirs has."""
+        if ours is None:
+            return True
+        we_have_source, they_have_source = (without_source(record) != record for record in (ours, theirs))
+        return we_have_source != they_have_source and we_have_source == self._records_only
 
     def _merge_split(self, split_id: str) -> None:
         if split_id not in self._split_problems:
@@ -239,7 +293,7 @@ class _Merger:
         files = [path for path in self._large_files(theirs, spec) if path.name not in whole]
         self._require_intact(theirs, spec, result, files)
         lacks_spec = ours.spec() is None
-        if lacks_spec:
+        if self._takes_the_place(spec, ours.spec()):
             ours.write("spec", spec)
         _copy(files, ours.path)
         self._merge_derived(theirs, ours, spec)
@@ -272,10 +326,9 @@ class _Merger:
 
     def _large_files(self, folder: RunFolder, spec: RunSpec) -> list[Path]:
         """List the weights and detections that the folder has and that the target takes."""
-        if self._records_only:
-            paths = folder.detection_files() if self._with_detections(spec) else []
-        else:
-            paths = [*map(folder.weights, PROTOCOLS), *folder.detection_files()]
+        paths = folder.detection_files() if not self.publication or self.publication.has_detections(spec) else []
+        if not self.publication or self.publication.has_weights:
+            paths += map(folder.weights, PROTOCOLS)
         return [path for path in paths if path.exists()]
 
 

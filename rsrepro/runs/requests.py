@@ -56,7 +56,7 @@ def save_request(workspace: Workspace, request: Request) -> Request:
 def read_request(path: Path) -> SavedRequest:
     if (saved := read_checksummed(path, SavedRequest, path.stem)) is None:
         raise UserError(
-            f"{path} is damaged. Delete it and repeat the ablate or reproduce command that made it: "
+            f"{path} is damaged. Delete it and repeat the training command that made it: "
             "its finished runs are kept, and are not trained again."
         )
     return saved
@@ -86,6 +86,15 @@ def stored_runs(workspace: Workspace) -> StoredRuns:
     """Index a workspace's runs. A damaged request is passed over, since asking again is what mends it."""
     saved = filter(None, (read_checksummed(path, SavedRequest, path.stem) for path in request_files(workspace)))
     return StoredRuns(workspace, [entry.request for entry in sorted(saved, key=lambda entry: entry.asked_at)])
+
+
+def named_runs(workspace: Workspace, requests: Iterable[Request]) -> set[str]:
+    """Return the id of every run that would fill a row of these requests' studies, on their splits and seeds."""
+    stored = stored_runs(workspace)
+    bound = (each if each.runs else stored.bind(each, dict.fromkeys(rows_of(each))) for each in requests)
+    return {
+        run_id for each in bound for rows in each.runs.values() for row in rows.values() for run_id in row.ids.values()
+    }
 
 
 def standing_requests(requests: Sequence[Request]) -> list[tuple[Request, list[RunSpec]]]:

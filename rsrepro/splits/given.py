@@ -1,6 +1,7 @@
 """Read what the user already knows: lists of subsets or folds, and groups of images."""
 
 import csv
+import io
 from collections.abc import Sequence
 from itertools import count, takewhile
 from pathlib import Path
@@ -66,3 +67,11 @@ def read_groups(data: Dataset, file: Path) -> dict[str, str]:
     if not groups:
         raise UserError(f"{file} names none of the labelled images under {data.root}. {_FORM}")
     return groups
+
+
+def numbered_groups(groups: dict[str, str]) -> bytes:
+    """Write groups for `read_groups`, with numbers in place of their names, which may be those of patients."""
+    numbers: dict[str, int] = {}
+    rows = ((path, numbers.setdefault(groups[path], len(numbers) + 1)) for path in sorted(groups))
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(rows)
+    return text.getvalue().encode()

@@ -22,6 +22,7 @@ SUBSETS: tuple[Subset, ...] = ("train", "val", "test")
 SUBSET_WORDS: dict[Subset, str] = {"train": "training", "val": "validation", "test": "test"}
 
 INFO_FILE = "info.json"
+GROUPS_FILE = "groups.csv"
 GROUPING = 2  # Raise it when images are grouped by new evidence, so that `split` checks the splits that exist.
 NEAR_RATIO = 0.05  # A subset may miss its size by this share of it, and the split still goes by its ratio.
 
@@ -202,9 +203,10 @@ def read_info(file: Path) -> SplitInfo:
         raise UserError(f"{file} is damaged. Run the same `rsrepro split` again to restore it.") from error
 
 
-def split_command(info: SplitInfo) -> str:
-    """Write the command that makes this split again."""
-    options = {"official": ["--official"], "lists": ["--lists", "FOLDER"], "balanced": []}[info.kind]
+def split_command(info: SplitInfo, workspace: str = "WORKSPACE") -> str:
+    """Write the command that makes this split again, from the files that it left in a workspace."""
+    folder = f"{workspace}/splits/{info.name}"
+    options = {"official": ["--official"], "lists": ["--lists", folder], "balanced": []}[info.kind]
     if info.fold_count > 1 and info.kind != "lists":
         options += ["--folds", str(info.fold_count)]
     if info.kind == "balanced" and info.ratio != SPLIT_RATIO and (info.fold_count == 1 or info.test_images):
@@ -214,7 +216,7 @@ def split_command(info: SplitInfo) -> str:
     if info.per_image:
         options += ["--per-image"]
     if info.groups_id:
-        options += ["--groups", "FILE"]
+        options += ["--groups", f"{folder}/{GROUPS_FILE}"]
     if info.independent:
         options += ["--independent"]
     if info.oriented:

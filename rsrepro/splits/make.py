@@ -22,9 +22,9 @@ from rsrepro.records import digest
 from rsrepro.splits import review, sheets
 from rsrepro.splits.division import ClassBalance, Division, Options, balanced, require_near_ratio
 from rsrepro.splits.features import ImageFile
-from rsrepro.splits.given import read_groups, read_lists
+from rsrepro.splits.given import numbered_groups, read_groups, read_lists
 from rsrepro.splits.groups import equal_keys, group_numbers, in_earlier_subset, same_bytes
-from rsrepro.splits.info import GROUPING, Overlap, SplitInfo, check_name, current_info, default_name
+from rsrepro.splits.info import GROUPING, GROUPS_FILE, Overlap, SplitInfo, check_name, current_info, default_name
 from rsrepro.splits.matching import Match
 from rsrepro.splits.names import same_source
 from rsrepro.splits.overlap import Evidence, find_overlap
@@ -259,6 +259,8 @@ class _Maker:
         )
         trained = [ImageFile(sample, folds[0].root, data.pixels, self.workspace.cache) for sample in folds[0].samples]
         files = {BOXES_FILE: sheets.draw_boxes(trained, data.classes)}
+        if self.own_groups:
+            files[GROUPS_FILE] = numbered_groups(self.own_groups)
         # The stored groups do not say which pairs formed them, so a split that is kept also keeps those files.
         files |= {
             name: (named / name).read_bytes()

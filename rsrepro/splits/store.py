@@ -27,6 +27,7 @@ from rsrepro.errors import UserError
 from rsrepro.files import file_sha256, replacing, write_atomically
 from rsrepro.splits.groups import group_numbers, same_bytes
 from rsrepro.splits.info import (
+    GROUPS_FILE,
     INFO_FILE,
     SUBSETS,
     SplitInfo,
@@ -101,7 +102,7 @@ def save_split(
     info = join_folds([fold.info for fold in folds])
     named, files = workspace.splits / info.name, dict(files or {})
     for fold in folds:
-        for file, samples in zip(list_files(fold.info), fold.subsets.values(), strict=True):
+        for file, samples in zip(list_files(fold.info), fold.subsets.values(), strict=False):
             files[file] = "".join(sorted(f"{sample.path}\n" for sample in samples)).encode()
     files[INFO_FILE] = info.model_dump_json(indent=1).encode()
     if theirs := conflicting_file(named, files):
@@ -131,7 +132,8 @@ def save_split(
 
 def list_files(info: SplitInfo) -> list[str]:
     """Name a split's lists of images, relative to the folder of its name."""
-    return [str(PurePosixPath(fold_folder(fold), f"{name}.txt")) for fold in info.each_fold for name in fold.sizes]
+    lists = [str(PurePosixPath(fold_folder(fold), f"{name}.txt")) for fold in info.each_fold for name in fold.sizes]
+    return [*lists, GROUPS_FILE] if info.groups_id else lists
 
 
 def follow_dataset(workspace: Workspace, dataset: Dataset) -> None:
