@@ -24,6 +24,6 @@ from rsrepro.api._train import (
     submit,
     train,
 )
-from rsrepro.api._trained import evaluate, export_onnx, export_pt, predict
+from rsrepro.api._trained import evaluate, export_onnx, export_pt, import_runs, predict
 from rsrepro.errors import UserError
 from rsrepro.launch.options import LaunchOptions, Observer, SlurmOptions

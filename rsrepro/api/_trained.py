@@ -14,8 +14,37 @@ from rsrepro.utils import OnProgress, silent
 if TYPE_CHECKING:
     from rsrepro.evaluation.evaluate import Evaluation
     from rsrepro.evaluation.export import Export, ExportFormat
+    from rsrepro.evaluation.importing import Import
     from rsrepro.evaluation.predict import Predictions
     from rsrepro.metrics.scores import ScoredSubset, ScoringProtocol
+
+
+def import_runs(
+    folders: AnyPath | Sequence[AnyPath],
+    *,
+    dataset: str | None = None,
+    fork: AnyPath | None = None,
+    name: str | None = None,
+    device: str | None = None,
+    workspace: AnyPath | None = None,
+    on_progress: OnProgress = silent,
+) -> Import:
+    """Score and measure the runs that Ultralytics' own trainer has made, and write a study of them. Nothing is trained.
+
+    Args:
+        folders: The runs' folders, such as runs/detect/train, or folders that hold them.
+        dataset: The split to score on. By default each run is scored on the lists of its own data.yaml.
+        fork: The fork of Ultralytics that trained them. Its code is run, but nothing that a checkpoint names is.
+        name: The study's name. By default it is named after the split. Runs that it has already stay in it.
+        device: As for `predict`.
+
+    Returns:
+        The study files with their rows, and the folders that were skipped, each with its reason.
+    """
+    from rsrepro.evaluation.importing import import_runs
+
+    paths = [Path(folder) for folder in as_list(folders)]
+    return import_runs(open_workspace(workspace, create=True), paths, dataset, as_path(fork), name, device, on_progress)
 
 
 def predict(
@@ -69,6 +98,7 @@ def evaluate(
     protocol: ScoringProtocol = "strict",
     seed: int | None = None,
     device: str | None = None,
+    fork: AnyPath | None = None,
     workspace: AnyPath | None = None,
     on_progress: OnProgress = silent,
 ) -> Evaluation:
@@ -81,6 +111,7 @@ def evaluate(
         protocol: strict takes COCO's AP and a run's last epoch. paper takes Ultralytics 8.2's AP and its best epoch.
         seed: The run's seed. The default is the lowest.
         device: As for `predict`.
+        fork: The fork of Ultralytics that a .pt file comes from.
 
     Returns:
         The scores, with notes on whatever makes them too high or too low.
@@ -91,11 +122,13 @@ def evaluate(
 
     opened = open_workspace(workspace)
     info = find_fold(opened, dataset)
+    if fork is not None and not str(target).lower().endswith(".pt"):
+        raise UserError("--fork applies only to a .pt file. A run holds its own copy of its fork.")
     if isinstance(target, Path) or target.lower().endswith((".json", ".pt")):
         if seed is not None:
             raise UserError("--seed chooses a run, and does not apply to a file.")
         if (path := Path(target).expanduser()).suffix.lower() == ".pt":
-            return evaluate_checkpoint(opened, path, info, subset, protocol, device, on_progress)
+            return evaluate_checkpoint(opened, path, info, subset, protocol, device, as_path(fork), on_progress)
         return evaluate_file(opened, path, info, subset, protocol)
     if info.folds:  # A run of this split is scored on its own fold. Any other run needs to be told one.
         spec = find_run(opened, target, dataset=dataset, seed=seed)

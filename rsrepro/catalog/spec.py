@@ -23,6 +23,7 @@ from rsrepro.catalog.built_in import (
     find_entries,
     full_model_label,
 )
+from rsrepro.catalog.imported import Imported
 from rsrepro.catalog.revisions import revisions
 from rsrepro.catalog.user_code import UserCode, find_class
 from rsrepro.catalog.yaml_config import is_shipped, read_config, scale_is_assumed, stock_layers
@@ -121,6 +122,7 @@ class UserYaml(CustomPart):
     config: dict[str, Any]
     classes: tuple[UserCode, ...] = ()
     guesses_arguments: bool = True  # Runs of formats 1 and 2 take the likelier of two readings of a row.
+    imported: Imported | None = None
 
     def entry(self) -> Entry:
         return Entry(self.name, self.label, "own", f"{self.name.removesuffix('.yaml')}.yaml")
@@ -161,6 +163,7 @@ class ForkYaml(CustomPart):
     file_name: str  # As the user gave it, since the fork reads the scale from it.
     own_name: str = ""  # Of the file, where that lacks the scale's letter.
     text: str
+    imported: Imported | None = None
     # Not stored: the workspace keeps a copy of the archive.
     packed: bytes | None = Field(None, exclude=True, repr=False)
     package: Path | None = Field(None, exclude=True)
@@ -259,6 +262,11 @@ class ModelSpec(Record):
         return next((part for part in self.custom if isinstance(part, ForkYaml)), None)
 
     @property
+    def imported(self) -> Imported | None:
+        """Describe how it was trained, if that was not by us."""
+        return next((part.imported for part in self.custom if isinstance(part, UserYaml | ForkYaml)), None)
+
+    @property
     def fork_use(self) -> ForkUse | None:
         return self.observed.fork if self.observed else None
 
@@ -314,7 +322,7 @@ class ModelSpec(Record):
     @property
     def needs_observing(self) -> bool:
         """Say whether its runs' ids depend on what only running it can tell."""
-        return bool(self.control or self.fork or self.user_code())
+        return not self.imported and bool(self.control or self.fork or self.user_code())
 
     def module(self, edit: Edit) -> Entry | None:
         """Return its first module that makes this kind of edit."""
@@ -332,6 +340,8 @@ class ModelSpec(Record):
 
     def network_identity(self) -> object:
         """Return what a run's id covers of its model. Changes to the recipe are in the run's recipe instead."""
+        if self.imported:
+            return self.imported.identity()
         own = {part.name: part for part in self.custom}
         built_in, details = [], list[object]()
         for entry in self.parts:

@@ -14,7 +14,7 @@ from rsrepro.cli.runs import doctor, merge, status
 from rsrepro.cli.studies import audit, models, new_study
 from rsrepro.cli.tidy import clean, forget, runs
 from rsrepro.cli.train import TrainingCommand, ablate, compare, demo, reproduce, screen
-from rsrepro.cli.trained import evaluate, predict, trust
+from rsrepro.cli.trained import evaluate, import_runs, predict, trust
 from rsrepro.errors import explain
 
 _SECTIONS = {
@@ -64,6 +64,7 @@ def _about(
 app.command("demo")(demo)
 app.command("doctor")(doctor)
 app.command("split")(split)
+app.command("import")(import_runs)
 app.command("models")(models)
 app.command("screen")(screen)
 app.command("compare", cls=TrainingCommand)(compare)

@@ -1,4 +1,4 @@
-"""Define the commands that use a finished run: `predict`, `eval` and `trust`."""
+"""Define the commands that use a finished run: `import`, `predict`, `eval` and `trust`."""
 
 import json
 from pathlib import Path
@@ -10,10 +10,11 @@ from rich.table import Table
 from rsrepro import api
 from rsrepro.cli.common import ProtocolName, WorkspaceOption, console, error_console, progress_bar
 from rsrepro.errors import UserError
-from rsrepro.workspace import DEFAULT_WORKSPACE
+from rsrepro.workspace import DEFAULT_WORKSPACE, Workspace
 
 if TYPE_CHECKING:
     from rsrepro.evaluation.evaluate import Evaluation
+    from rsrepro.evaluation.importing import ImportedStudy
 
 
 SplitOption = Annotated[
@@ -26,6 +27,57 @@ DeviceOption = Annotated[
 CheckpointOption = Annotated[
     ProtocolName, typer.Option("--protocol", help="paper: the best epoch's weights. strict: the last epoch's.")
 ]
+ForkOption = Annotated[
+    Path | None, typer.Option(metavar="PATH", help="The fork of Ultralytics that trained it. Its code is run.")
+]
+
+
+def import_runs(
+    folders: Annotated[
+        list[Path], typer.Argument(metavar="RUN_FOLDER...", help="Ultralytics' folders, such as runs/detect/*.")
+    ],
+    dataset: Annotated[
+        str | None, typer.Option(metavar="SPLIT", help="The split to score on. Default: the runs' own lists.")
+    ] = None,
+    fork: ForkOption = None,
+    name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="The study's name.")] = None,
+    device: DeviceOption = None,
+    workspace: WorkspaceOption = DEFAULT_WORKSPACE,
+) -> None:
+    """Make a study of runs that Ultralytics has trained, with no training."""
+    from rsrepro.cli.display import suggest
+
+    with progress_bar() as on_progress:
+        done = api.import_runs(
+            folders, dataset=dataset, fork=fork, name=name, device=device, workspace=workspace, on_progress=on_progress
+        )
+    for folder, reason in done.skipped.items():
+        console.print(f"Skipped {folder.name}. {reason}", style="yellow")
+    if not done.studies:
+        raise UserError("No run could be imported.")
+    for study in done.studies:
+        _print_imported(study)
+    suggest("See the tables with", "report", Workspace.open(workspace))
+
+
+def _print_imported(study: "ImportedStudy") -> None:
+    from rsrepro.catalog.imported import why_not_paired
+
+    console.print(f"Scored on {study.split}:", style="bold")
+    baseline = study.rows[0]
+    for row in study.rows:
+        origin, role = row.members[0].origin, " (the baseline)" if row is baseline else ""
+        runs = ", ".join(f"{member.origin.folder} (seed {member.spec.seed})" for member in row.members)
+        console.print(f"  {row.label}{role}: {runs}")
+        if reason := why_not_paired(origin, baseline.members[0].origin):
+            console.print(f"    Not compared, since {reason}.", style="yellow")
+        elif not {member.spec.seed for member in row.members} & {member.spec.seed for member in baseline.members}:
+            console.print("    Not compared, since it shares no seed with the baseline.", style="yellow")
+        if origin.seen_images is None:
+            console.print("    Its training images were not found, so an overlap cannot be ruled out.", style="yellow")
+        elif origin.seen_images:
+            console.print(f"    It was trained on {origin.seen_images:,} of the scored images.", style="yellow")
+    console.print(f"To change the baseline, labels or rows, edit {study.path}")
 
 
 def predict(
@@ -86,6 +138,7 @@ def evaluate(
     as_json: Annotated[bool, typer.Option("--json", help="Print the scores as JSON, in fractions.")] = False,
     seed: SeedOption = None,
     device: DeviceOption = None,
+    fork: ForkOption = None,
     workspace: WorkspaceOption = DEFAULT_WORKSPACE,
 ) -> None:
     """Score a run or a .pt file on any split with the same classes, or score a file of detections."""
@@ -97,6 +150,7 @@ def evaluate(
             protocol=protocol.value,
             seed=seed,
             device=device,
+            fork=fork,
             workspace=workspace,
             on_progress=on_progress,
         )

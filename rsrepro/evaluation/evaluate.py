@@ -1,5 +1,6 @@
 """Score a finished run, or anybody's detections, on a split."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rsrepro.catalog.fork import fork_package
 from rsrepro.catalog.spec import Weights
 from rsrepro.errors import UserError
 from rsrepro.evaluation.results_file import read_coco_results
@@ -82,17 +84,19 @@ def evaluate_checkpoint(
     subset: ScoredSubset,
     protocol: ScoringProtocol,
     device: str | None = None,
+    fork: Path | None = None,
     on_progress: OnProgress = silent,
 ) -> Evaluation:
     """Score a .pt file of Ultralytics', at the image size that it was trained at. Nothing that it names is run."""
+    from rsrepro.evaluation.checkpoint import Checkpoint
     from rsrepro.evaluation.layout import is_end_to_end
-    from rsrepro.evaluation.stock_checkpoint import load_stock_checkpoint
 
     split = _load(workspace, info, subset)
-    detector, classes, recipe = load_stock_checkpoint(path)
-    class_ids = _class_ids(classes, detector.oriented, info, "checkpoint")
+    checkpoint = Checkpoint(path)
+    class_ids = class_ids_in(info, respelt(checkpoint.classes, info), checkpoint.oriented, "checkpoint")
+    detector, recipe = checkpoint.build(fork and fork_package(fork))[1], checkpoint.recipe
     verify_content(workspace, split, on_progress)
-    detections = _detect(detector, recipe, split, subset, device, on_progress)
+    detections = detect_subset(detector, recipe, split, subset, device, on_progress)
     notes = list(_crowding_notes(recipe, split, subset))
     weights = Weights(sha256=file_sha256(path), file_name=path.name, path=path)
     if (seen := seen_images(workspace, weights, split, subset, on_progress)) is None:
@@ -119,7 +123,7 @@ def evaluate_run(
     On its own split, a run's stored detections are scored. So it needs no weights there, and gets its stored scores.
     """
     trained_on = split_info(workspace, spec.split_id)
-    class_ids = _class_ids(trained_on.classes, trained_on.oriented, info, "run")
+    class_ids = class_ids_in(info, run_classes(workspace, spec), trained_on.oriented, "run")
     split = _load(workspace, info, subset)
     detections = None
     if info.id == spec.split_id and spec.recipe.fraction == 1:
@@ -128,7 +132,7 @@ def evaluate_run(
         from rsrepro.evaluation.predict import load_run
 
         verify_content(workspace, split, on_progress)
-        detections = _detect(load_run(workspace, spec, protocol), spec.recipe, split, subset, device, on_progress)
+        detections = detect_subset(load_run(workspace, spec, protocol), spec.recipe, split, subset, device, on_progress)
         detections = replace(detections, class_ids=class_ids[detections.class_ids])
     notes = [
         *_leak_notes(workspace, spec, split, subset, protocol, on_progress),
@@ -137,7 +141,7 @@ def evaluate_run(
     return _evaluation(f"Run {describe_run(workspace, spec)}", detections, split, subset, protocol, notes)
 
 
-def _detect(
+def detect_subset(
     detector: "Detector",
     recipe: Recipe,
     split: Split,
@@ -181,7 +185,7 @@ def _evaluation(
     return Evaluation(source, split.info, subset, protocol, scores, whole, tuple(notes))
 
 
-def _class_ids(classes: Sequence[str], oriented: bool, scored_on: SplitInfo, source: str) -> np.ndarray:
+def class_ids_in(scored_on: SplitInfo, classes: Sequence[str], oriented: bool, source: str) -> np.ndarray:
     """Map the class ids of a run or a checkpoint to the scored split's, or say why it cannot be scored there."""
     if oriented != scored_on.oriented:
         kind, option = ("oriented", "with") if oriented else ("horizontal", "without")
@@ -197,6 +201,17 @@ def _class_ids(classes: Sequence[str], oriented: bool, scored_on: SplitInfo, sou
         )
         raise UserError(f"The {source} and the split must have the same classes, in any order. {differences}")
     return np.array([scored_on.classes.index(name) for name in classes])
+
+
+def respelt(classes: Sequence[str], info: SplitInfo) -> list[str]:
+    """Give a checkpoint's classes the split's spelling. A data.yaml may write "storage tank" as storage_tank."""
+    spellings = {re.sub(r"[\W_]", "", name.lower()): name for name in info.classes}
+    return [x if x in info.classes else spellings.get(re.sub(r"[\W_]", "", x.lower()), x) for x in classes]
+
+
+def run_classes(workspace: Workspace, spec: RunSpec) -> tuple[str, ...]:
+    """Name a run's classes, in the order of its network's outputs."""
+    return spec.model.imported.classes if spec.model.imported else split_info(workspace, spec.split_id).classes
 
 
 def _leak_note(seen: int, images: int) -> str:
@@ -220,6 +235,13 @@ def _leak_notes(
             f"The run started from weights that were trained on {seen:,} of these {len(split.subsets[subset]):,} "
             "images, or on images that overlap them. The scores are higher than they would be on new images."
         )
+    if imported := spec.model.imported:
+        if imported.seen_images is None or (split.info.id, subset) != (spec.split_id, "test" if split.test else "val"):
+            yield "The run was trained elsewhere, and it is not known whether on these images."
+            return
+        if imported.seen_images:
+            yield _leak_note(imported.seen_images, len(split.subsets[subset]))
+            return
     trained = None
     with suppress(UserError):
         trained = load_split(workspace, spec.split_id)

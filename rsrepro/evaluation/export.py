@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from rsrepro.errors import UserError
+from rsrepro.evaluation.evaluate import run_classes
 from rsrepro.evaluation.formats import Outputs
 from rsrepro.evaluation.layout import is_end_to_end
 from rsrepro.evaluation.onnx_export import blotches, onnx_file
 from rsrepro.evaluation.predict import load_run
 from rsrepro.evaluation.pt_export import pt_file
 from rsrepro.metrics.scores import ScoringProtocol
-from rsrepro.models._ultralytics import inherits
 from rsrepro.models.detector import Detector
 from rsrepro.models.inference import LetterboxParams, letterbox, network_input, resize
 from rsrepro.runs.find import describe_run
@@ -50,11 +50,11 @@ def export_run(
     outputs, info = Outputs(workspace), split_info(workspace, spec.split_id)
     outputs.check([path])
     detector, description = load_run(workspace, spec, protocol), describe_run(workspace, spec)
-    image = _test_image(workspace, spec)
+    image, classes = _test_image(workspace, spec), run_classes(workspace, spec)
     if kind == "onnx":
-        content, errors = onnx_file(detector, info.classes, description, image)
+        content, errors = onnx_file(detector, classes, description, image)
     else:
-        content, errors = pt_file(detector, spec.model, info.classes, description, image)
+        content, errors = pt_file(detector, spec.model, classes, description, image)
     outputs.write(path, content)
     return Export(path, spec, *errors, description, tuple(_notes(detector, info, kind)))
 
@@ -74,7 +74,9 @@ def _notes(detector: Detector, info: SplitInfo, kind: ExportFormat) -> Iterator[
         yield f"The model was trained on images read with {info.pixels}. Convert yours to 8-bit RGB in the same way."
     if detector.max_det != MAX_DETECTIONS:
         yield f"The run keeps {detector.max_det:,} detections in an image. Give Ultralytics max_det={detector.max_det}."
-    if kind == "pt" and any(inherits(type(module), "RTDETRDecoder") for module in detector.modules()):
+    if kind == "pt" and "DETR" in type(detector.numbered_layers()[-1].module).__name__.upper():
         yield "Ultralytics stretches RT-DETR's images to a square, and this run padded them. The ONNX file pads."
+    elif kind == "pt" and is_end_to_end(detector) and hasattr(detector, "fork"):
+        yield "The run was scored with the branch that needs no NMS. Late releases of 8.4 take it only with nms=False."
     elif kind == "pt" and is_end_to_end(detector):
         yield "The file has only the branch that needs no NMS, which is the one that the run was scored with."

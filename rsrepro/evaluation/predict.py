@@ -21,6 +21,7 @@ from rsrepro.datasets.geometry import HORIZONTAL, geometry_of
 from rsrepro.datasets.images import BadImage, inspect_images, pixels_for_prediction, read_image
 from rsrepro.datasets.record import Pixels
 from rsrepro.errors import UserError
+from rsrepro.evaluation.evaluate import run_classes
 from rsrepro.evaluation.formats import Outputs, coco_annotations, task1_files, task1_names
 from rsrepro.launch.resources import working_gpu
 from rsrepro.metrics.detections import Boxes, Detections
@@ -107,10 +108,8 @@ class Predictor:
             raise UserError(f"A tile must be {SMALLEST_TILE_PX} px or more, or 0 for no tiling, not {tile_px}.")
         detector, gpu = load_run(workspace, spec, protocol), working_gpu(device)
         place(detector, torch.device(gpu.device if gpu else "cpu"))
-        info, imgsz = split_info(workspace, spec.split_id), spec.recipe.imgsz
-        return cls(
-            detector, info.classes, imgsz, min_confidence, tile_px, whole_up_to_px, info.pixels, Outputs(workspace)
-        )
+        info, classes, imgsz = split_info(workspace, spec.split_id), run_classes(workspace, spec), spec.recipe.imgsz
+        return cls(detector, classes, imgsz, min_confidence, tile_px, whole_up_to_px, info.pixels, Outputs(workspace))
 
     def detect(self, image_bgr: NDArray[np.uint8], on_progress: OnProgress = silent) -> tuple[NDArray, list[NDArray]]:
         """Return the image's tiles as (tiles, 4) xyxy, and each tile's rows of box, confidence and class."""

@@ -1,13 +1,17 @@
-"""Turn a detector of stock layers into a checkpoint that Ultralytics' `YOLO()` loads without rsrepro.
+"""Turn a detector into a checkpoint that `YOLO()` loads without rsrepro: stock Ultralytics' or, for its rows, a fork's.
 
-Ultralytics builds the model from a YAML that is written here. So it can also train on from the file, or convert it.
+For a row of stock layers, Ultralytics builds the model from a YAML that is written here.
+So it can also train on from the file, or convert it.
 """
 
 import copy
 import inspect
 import io
+import pickle
+import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
+from types import FunctionType, SimpleNamespace
+from typing import Any, ClassVar
 
 import torch
 from numpy.typing import NDArray
@@ -18,10 +22,11 @@ from torchvision.ops import box_convert
 from rsrepro.catalog.spec import ModelSpec, UserYaml
 from rsrepro.catalog.yaml_config import read_config, stock_layers
 from rsrepro.errors import UserError
-from rsrepro.evaluation.layout import Errors, check_export, is_end_to_end
+from rsrepro.evaluation.layout import Errors, InStockLayout, check_export, is_end_to_end
 from rsrepro.models._ultralytics import ULTRALYTICS_VERSION, modules, ops, tasks
 from rsrepro.models.detector import Detector
 from rsrepro.models.detr import DetrDetector
+from rsrepro.models.fork.detector import ForkDetector
 from rsrepro.models.graph import IMAGES, LayerGraph, YamlRow
 from rsrepro.models.isolation import forked_generators
 from rsrepro.models.size import measure_layers
@@ -35,12 +40,20 @@ def pt_file(
     detector: Detector, model: ModelSpec, classes: Sequence[str], run: str, image: Tensor
 ) -> tuple[bytes, Errors]:
     """Return the file's content, and how far it is from the detector on a (1, 3, imgsz, imgsz) image."""
-    network = _stock_network(detector, model, len(classes))
+    is_fork = isinstance(detector, ForkDetector)
+    network = _fork_network(detector) if is_fork else _stock_network(detector, model, len(classes))
+    pickling = _pickling_as_released(detector.fork.prefix) if isinstance(detector, ForkDetector) else pickle
     settings = {"task": "obb" if detector.oriented else "detect", "imgsz": image.shape[2]}
     network.names, network.task, network.args = dict(enumerate(classes)), settings["task"], settings
     checkpoint = {"model": network, "train_args": settings, "epoch": -1, "version": ULTRALYTICS_VERSION, "run": run}
-    torch.save(checkpoint, content := io.BytesIO())
-    loaded = torch.load(io.BytesIO(content.getvalue()), weights_only=False)["model"].fuse(verbose=False).eval()
+    torch.save(checkpoint, content := io.BytesIO(), pickle_module=pickling)
+    loaded = torch.load(io.BytesIO(content.getvalue()), pickle_module=pickling, weights_only=False)["model"]
+    if isinstance(detector, ForkDetector):
+        twin = copy.deepcopy(detector)
+        twin.model = loaded
+        in_layout = InStockLayout(twin).eval()
+        return content.getvalue(), check_export(lambda x: in_layout(x).numpy(), detector, image, "the fork's model")
+    loaded = loaded.fuse(verbose=False).eval()
 
     def exported(images: Tensor) -> NDArray:
         margin = -images.shape[2] % int(loaded.stride.max())  # As our networks pad their input.
@@ -50,6 +63,34 @@ def pt_file(
         return output.numpy()
 
     return content.getvalue(), check_export(exported, detector, image, "Ultralytics' model")
+
+
+def _fork_network(detector: Any) -> Any:
+    """Copy a fork's model without its loss, as the fork's trainer saves it."""
+    network = copy.deepcopy(detector.model).eval()
+    for name in ("criterion", "loss_updates"):
+        vars(network).pop(name, None)
+    return network
+
+
+def _pickling_as_released(prefix: str) -> Any:
+    """Stand in for `pickle`, so that a file names a fork's classes as the fork does, and not by our private copy."""
+
+    class Pickler(pickle._Pickler):
+        def save_global(self, obj: Any, name: str | None = None) -> None:
+            if not (module := getattr(obj, "__module__", None) or "").startswith(f"{prefix}."):
+                return super().save_global(obj, name)  # type: ignore[misc]
+            line = f"{module.removeprefix(f'{prefix}.')}\n{obj.__qualname__}\n"
+            self.write(pickle.GLOBAL + line.encode())  # type: ignore[attr-defined]
+            return self.memoize(obj)  # type: ignore[attr-defined]
+
+        dispatch: ClassVar = pickle._Pickler.dispatch | {FunctionType: save_global}
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            return super().find_class(own if (own := f"{prefix}.{module}") in sys.modules else module, name)
+
+    return SimpleNamespace(__name__="pickle", Pickler=Pickler, Unpickler=Unpickler)
 
 
 def _stock_network(detector: Detector, model: ModelSpec, num_classes: int) -> Any:

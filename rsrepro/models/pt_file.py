@@ -6,7 +6,7 @@ import zipfile
 from collections import OrderedDict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +16,24 @@ from rsrepro.errors import UserError
 _WRAPPERS = r"(?:(?:model|module|_orig_mod|student_model)\.)*"  # Of YOLO, parallel, compiled and distilled models.
 
 Tensors = dict[str, Tensor]
+
+
+class PtFile(NamedTuple):
+    """A file's content. A module is a stub, which has its class's name, and its attributes in `state`."""
+
+    saved: Any
+    model: Any  # Its EMA, if it has one.
+    state: dict[str, Any]  # The model's state dict.
+
+
+def read_pt_file(path: Path) -> PtFile:
+    try:
+        model = _model_in(saved := _unpickle(path))
+        return PtFile(saved, model, dict(_state_dict(model)))
+    except OSError as error:
+        raise UserError(f"The weights file {path} cannot be read: {error.strerror or error}.") from error
+    except Exception as error:  # A broken pickle can raise nearly anything.
+        raise UserError(f"The weights file {path} {_fault(path, error)}") from error
 
 
 def read_ultralytics_checkpoint(path: Path) -> Tensors:
@@ -34,15 +52,8 @@ def read_ultralytics_checkpoint(path: Path) -> Tensors:
     Raises:
         UserError: The file is damaged, holds something else, or holds a fused or diverged model.
     """
-    try:
-        state = dict(_state_dict(_model_in(_unpickle(path))))
-    except OSError as error:
-        raise UserError(f"The weights file {path} cannot be read: {error.strerror or error}.") from error
-    except Exception as error:  # A broken pickle can raise nearly anything.
-        raise UserError(f"The weights file {path} {_fault(path, error)}") from error
-
     tensors = {}
-    for name, value in state.items():
+    for name, value in read_pt_file(path).state.items():
         if isinstance(value, Tensor) and (match := re.fullmatch(rf"{_WRAPPERS}(\d+\..+)", name)):
             dtype = torch.float32 if value.is_floating_point() else value.dtype
             tensors[f"model.{match[1]}"] = value.to(dtype, copy=True, memory_format=torch.contiguous_format)
@@ -162,7 +173,7 @@ class _Unpickler(pickle.Unpickler):
         self.archive, self.folder = archive, folder
 
     def find_class(self, module: str, name: str) -> Any:
-        return _KNOWN.get(f"{module}.{name}") or type("Stub", (_Stub,), {})  # A new class, which the pickle may change.
+        return _KNOWN.get(f"{module}.{name}") or type(name, (_Stub,), {})  # A new class, which the pickle may change.
 
     def persistent_load(self, reference: Any) -> Tensor:
         """Read a storage as a flat tensor."""

@@ -138,8 +138,8 @@ class Experiment:
 
     @property
     def environments(self) -> list[Environment]:
-        """List where each finished run was trained."""
-        return [run.result.environment for run in self.all_runs if run.result]
+        """List where we trained each finished run."""
+        return [run.result.environment for run in self.all_runs if run.result and not run.spec.model.imported]
 
     def scores(
         self,

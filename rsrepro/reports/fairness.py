@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from statistics import fmean
 
-from rsrepro.reports import formatting
+from rsrepro.reports import formatting, imported
 from rsrepro.reports.experiment import Experiment
 from rsrepro.reports.gains import on_same_images, supplements
 from rsrepro.utils import listed
@@ -15,6 +15,12 @@ _NEGLIGIBLE_SHARE = 0.02
 
 def why_unfair(experiment: Experiment, model: str, baseline: str, dataset: str) -> str:
     """Say, as a clause, why a row's gain would show something other than its change. It is empty where it is fair."""
+    if reason := imported.why_no_gain(experiment, model, baseline):
+        return reason
+    if seen := max(
+        (x.seen_images or 0 for x in imported.imported_rows(experiment, (model, baseline)).values()), default=0
+    ):
+        return f"the imported runs were trained on {seen:,} of the scored images, or on images that overlap them"
     if not on_same_images(experiment, (model, baseline), dataset):
         return "the row and its baseline were scored on different images"
     if seen := max(_seen_images(experiment, each, dataset) for each in (model, baseline)):
@@ -69,7 +75,7 @@ def fairness_warnings(experiment: Experiment, models: Iterable[str] | None = Non
                 f"Warning: {listed(map(experiment.name, poorer))} took much less from the pretrained weights than "
                 f"other rows on {label}, which can explain a lower score."
             )
-    return [*warnings, *_equal_weights_warnings(experiment, set(chosen))]
+    return [*imported.caveats(experiment, chosen), *warnings, *_equal_weights_warnings(experiment, set(chosen))]
 
 
 def _equal_weights_warnings(experiment: Experiment, chosen: set[str]) -> list[str]:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from rsrepro.metrics.scores import ScoredSubset, ScoringProtocol
 from rsrepro.reports.experiment import Experiment, reported_subset
+from rsrepro.reports.imported import why_no_gain
 from rsrepro.reports.statistics import Estimate, average_effects, contrast, paired_difference
 from rsrepro.runs.folder import Analysis
 from rsrepro.runs.supplement import Supplement
@@ -64,7 +65,7 @@ def gain_over(
 
     A gain in mAP, as the tables show it, has the sample's noise too, if its runs have replicate scores.
     """
-    if model == baseline or not on_same_images(experiment, (model, baseline), dataset):
+    if model == baseline or not are_comparable(experiment, (model, baseline), dataset):
         return None
     ours, theirs = (
         experiment.scores(each, dataset, metric, class_name=class_name, protocol=protocol, subset=subset)
@@ -85,14 +86,14 @@ def effects(experiment: Experiment, table: Table, dataset: str, metric: str) -> 
         weights = contrast(frozenset(term), list(models))
         assert weights is not None
         used = {model: float(weight) for model, weight in zip(models.values(), weights, strict=True) if weight}
-        if on_same_images(experiment, used, dataset):
+        if are_comparable(experiment, used, dataset):
             found[term] = _with_sample_noise(experiment, effect, used, dataset, metric)
     return found
 
 
 def gain_by_error_kind(experiment: Experiment, model: str, baseline: str, dataset: str) -> dict[str, Estimate]:
     """Estimate how much less mAP50 a model loses to each kind of error than the baseline, paired by seed."""
-    if not on_same_images(experiment, (model, baseline), dataset):
+    if not are_comparable(experiment, (model, baseline), dataset):
         return {}
     ours, theirs = (lost_by_error_kind(experiment, each, dataset) for each in (model, baseline))
     gains = {kind: paired_difference(theirs[kind], ours[kind]) for kind in ours if kind in theirs}
@@ -106,6 +107,13 @@ def lost_by_error_kind(experiment: Experiment, model: str, dataset: str) -> dict
         for kind, value in analysis.lost_map50.items():
             lost.setdefault(kind, {})[seed] = value
     return lost
+
+
+def are_comparable(experiment: Experiment, models: Iterable[str], dataset: str) -> bool:
+    """Say whether models may be paired by seed."""
+    first, *others = models
+    is_apart = any(why_no_gain(experiment, other, first) for other in others)
+    return not is_apart and on_same_images(experiment, (first, *others), dataset)
 
 
 def on_same_images(experiment: Experiment, models: Iterable[str], dataset: str) -> bool:

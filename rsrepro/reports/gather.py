@@ -163,7 +163,8 @@ class _Reader:
         rows: dict[RowKey, RowRuns] = {}
         for model, dataset in _row_keys(tables):
             if dataset in splits:
-                runs: Iterable[Run] = (self._run(joined.run_spec(model, dataset, seed)) for seed in seeds)
+                own = joined.seeds_of(model, dataset) if joined.model_spec(model).imported else seeds
+                runs: Iterable[Run] = (self._run(joined.run_spec(model, dataset, seed)) for seed in own)
                 runs = map(_without_test_scores, runs) if key.purpose == "screen" else runs
                 # A finished run counts whoever asked for it: another study may have the same baseline.
                 rows[model, dataset] = RowRuns(tuple(run for run in runs if run.result or run.spec.id in asked))

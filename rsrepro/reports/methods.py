@@ -2,7 +2,7 @@
 
 from rsrepro.metrics.scores import ScoringProtocol
 from rsrepro.metrics.scoring import FIXED_CONFIDENCE
-from rsrepro.reports import comparisons, formatting
+from rsrepro.reports import comparisons, formatting, imported
 from rsrepro.reports.answers import method_sentences
 from rsrepro.reports.experiment import Experiment
 from rsrepro.reports.tables.costs import cost_methods
@@ -20,11 +20,12 @@ _SCORING: dict[ScoringProtocol, str] = {
 def methods_paragraph(experiment: Experiment) -> str:
     """Describe the data, models, training, scoring and statistics of an experiment that has a finished run."""
     trained = list(dict.fromkeys(model for (model, _), row in experiment.rows.items() if row.finished_seeds))
+    ours = [model for model in trained if not experiment.models[model].imported]
     sentences = [
         *_data(experiment),
         *_models(experiment, trained),
-        *_training(experiment, trained),
-        _machines(experiment),
+        *imported.method_sentences(experiment, trained),
+        *([*_training(experiment, ours), _machines(experiment)] if ours else []),
         *_scoring(experiment),
         *_statistics(experiment),
         *cost_methods(experiment),
@@ -74,9 +75,13 @@ def _models(experiment: Experiment, trained: list[str]) -> list[str]:
 
 
 def _training(experiment: Experiment, trained: list[str]) -> list[str]:
-    recipe = experiment.recipe
+    recipe, subject = (
+        experiment.recipe,
+        "Each other run" if imported.imported_rows(experiment, experiment.models) else "Each run",
+    )
+    start = formatting.starting_weights(experiment.models[experiment.study.baseline])
     sentences = [
-        f"Each run started from {formatting.starting_weights(experiment.models[experiment.study.baseline])} and lasted "
+        f"{subject} started from {start} and lasted "
         f"{counted(recipe.epochs, 'epoch')} at {recipe.imgsz} px, in batches of {recipe.batch}, with "
         f"{recipe.optimizer} (initial learning rate {recipe.lr0:g}, {'cosine' if recipe.cos_lr else 'linear'} decay to "
         f"{recipe.lrf:g} of that, {'momentum' if recipe.optimizer == 'SGD' else 'beta1'} {recipe.momentum:g}, weight "

@@ -13,6 +13,7 @@ from rsrepro.catalog.yaml_config import stock_layers
 from rsrepro.errors import UserError, within
 from rsrepro.files import file_sha256
 from rsrepro.records import digest
+from rsrepro.studies.imported import imported_models
 from rsrepro.studies.recipe import Recipe, Value, changed
 from rsrepro.studies.study import Row
 from rsrepro.studies.study_file import GivenModule, StudyFile
@@ -47,6 +48,8 @@ class ModelRegistry:
         with within("weights"):
             self._weights = _read_weights(self._path(file.weights), file.weights, workspace) if file.weights else None
         self.baseline = resolve_model(BASELINE.name)  # Until the study's own is read, which may hold its modules.
+        with within("imported"):
+            self.custom |= imported_models(file.imported, workspace)
         for name, given in file.modules.items():
             with within(f"modules.{name}"):
                 self._add_module(name, given)
@@ -67,6 +70,7 @@ class ModelRegistry:
     def row(self, model: ModelSpec, label: str = "", *, pretrained: bool = True) -> Row:
         """Make a table's row, and keep its model. With `pretrained`, it starts from the study's weights, if any."""
         check_label(label, model)
+        pretrained = pretrained and not model.imported
         self.models.setdefault(model.name, model.model_copy(update={"weights": self._weights if pretrained else None}))
         return Row(label=label or model.label, model=model.name)
 

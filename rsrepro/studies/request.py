@@ -1,7 +1,7 @@
 """Describe one run, and all the runs that a command asked for."""
 
 from functools import cached_property
-from itertools import product
+from itertools import chain, product
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -111,6 +111,8 @@ class Request(Record):
         """Return the recipe of one row on one dataset."""
         settings: dict[str, Value] = {"max_det": self.max_det[dataset]} if dataset in self.max_det else {}
         spec = self.model_spec(model)
+        if spec.imported:
+            return Recipe.model_validate(spec.imported.recipe)
         settings |= spec.settings
         if settings.get("train_fraction") == self.recipe.fraction:  # That is the run without the setting.
             settings["train_fraction"] = 0
@@ -124,6 +126,8 @@ class Request(Record):
         """Return the run behind a row's cell, whether or not this request trains it. `model` is `Row.model`."""
         split, spec = self.splits[dataset].for_seed(seed), self.model_spec(model)
         stored = self.runs.get(dataset, {}).get(model) or RowRuns()
+        if spec.imported:  # An `Observed` gives a fork's row its stored copy of the fork.
+            stored = RowRuns(ids=self._imported_ids(model, dataset), observed=Observed() if spec.fork else None)
         return RunSpec(
             split_id=split.id,
             model=spec.model_copy(update={"oriented": split.oriented, "observed": stored.observed}),
@@ -132,6 +136,10 @@ class Request(Record):
             version=self.version,
             stored_id=stored.ids.get(seed, ""),
         )
+
+    def _imported_ids(self, model: str, dataset: str) -> dict[int, str]:
+        runs = imported.runs if (imported := self.model_spec(model).imported) else ()
+        return {run.seed: run.id for run in runs if run.split_id == self.splits[dataset].id}
 
     def split_of(self, spec: RunSpec) -> SplitInfo:
         return next(fold for split in self.splits.values() for fold in split.each_fold if fold.id == spec.split_id)
@@ -142,15 +150,18 @@ class Request(Record):
         return list(dict.fromkeys(row.model for row in rows if not self.only_models or row.model in self.only_models))
 
     def seeds_of(self, model: str, dataset: str) -> tuple[int, ...]:
-        """Return the seeds that a row is trained with."""
+        """Return the seeds that a row is trained with. An imported row has those that it came with."""
+        if self.model_spec(model).imported:
+            return tuple(self._imported_ids(model, dataset))
         return self.seeds[: self.seed_counts.get(dataset, {}).get(model)]
 
     def run_specs(self) -> list[RunSpec]:
         """List the runs to train, each once, with those of a cohort side by side."""
         unique: dict[str, RunSpec] = {}
         for dataset in self.splits:
-            for seed, model in product(self.seeds, self.models(dataset)):
-                if seed in self.seeds_of(model, dataset):
+            seeds = {model: self.seeds_of(model, dataset) for model in self.models(dataset)}
+            for seed, model in product(dict.fromkeys(chain(self.seeds, *seeds.values())), seeds):
+                if seed in seeds[model]:
                     spec = self.run_spec(model, dataset, seed)
                     unique.setdefault(spec.id, spec)
         return list(unique.values())

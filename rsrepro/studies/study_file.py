@@ -220,6 +220,7 @@ class StudyFile(FileRecord):
     weights: str = ""
     code: Texts = ()
     fork: str = ""
+    imported: dict[str, Annotated[Texts, Field(min_length=1)]] = Field(default_factory=dict)  # Runs' ids, by model.
     modules: dict[str, Annotated[GivenModule, _or_bare("label")]] = Field(default_factory=dict)
     design: Design = "factorial"
     rows: tuple[Annotated[GivenRow, _or_bare("model")], ...] = ()

@@ -62,7 +62,7 @@ def _done_rows(workspace: Workspace, request: Request, dataset: str) -> dict[str
     models = dict.fromkeys(row.model for table in request.tables if dataset in table.datasets for row in table.rows)
     rows: dict[str, Row] = {}
     for model in models:
-        specs = (request.run_spec(model, dataset, seed) for seed in request.seeds)
+        specs = (request.run_spec(model, dataset, seed) for seed in request.seeds_of(model, dataset))
         if done := [spec for spec in specs if _has_weights(RunFolder.of(workspace, spec.id))]:
             rows[model] = done
     return rows

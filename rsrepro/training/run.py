@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rsrepro.errors import UserError
 from rsrepro.metrics.detections import Detections, Labels
 from rsrepro.metrics.scores import Accuracy, ScoredSubset, ScoringProtocol
 from rsrepro.metrics.scoring import accuracy
@@ -60,6 +61,8 @@ class TrainingRun:
     def __init__(
         self, workspace: Workspace, spec: RunSpec, split: Split, resources: Resources, stream: CudaStream
     ) -> None:
+        if spec.model.imported:
+            raise UserError(f"The run {spec.id} was trained elsewhere, and is damaged. Import its folder again.")
         self.spec, self.stream = spec, stream
         self.schedule = Schedule(spec.recipe, len(split.train))
         self.final = False  # True once a result is stored.

@@ -143,7 +143,8 @@ def protocols_subtable(experiment: Experiment, table: Table) -> PrintedTable:
         paper, strict = (experiment.scores(model, dataset, metric, protocol=protocol) for protocol in PROTOCOLS)
         yield from map(cells.scores_cell, (paper, strict))
         # The last epoch is always validated by the `paper` rule, but never tested by it.
-        results = {} if experiment.splits[dataset].test_images else experiment.runs(model, dataset).results
+        is_unknown = experiment.splits[dataset].test_images or experiment.models[model].imported
+        results = {} if is_unknown else experiment.runs(model, dataset).results
         last = {seed: getattr(result.history[-1].accuracy, metric) for seed, result in results.items()}
         yield from map(cells.gain_cell, (paired_difference(paper, last), paired_difference(last, strict)))
         for protocol in PROTOCOLS:

@@ -7,6 +7,7 @@ from rsrepro.catalog.built_in import FIDELITY_MEANINGS
 from rsrepro.reports import formatting
 from rsrepro.reports.experiment import Experiment, RowRuns
 from rsrepro.reports.fairness import fairness_warnings
+from rsrepro.reports.imported import row_note
 from rsrepro.reports.render.table import Cell, Column, PrintedTable, Section
 from rsrepro.reports.statistics import Estimate, Interval, MeanStd, mean_std
 from rsrepro.runs.folder import RunState
@@ -57,7 +58,8 @@ def subtable(
 def label_cell(experiment: Experiment, row: Row) -> Cell:
     """Name a row's model, with footnotes on whatever the name does not say."""
     name, model = experiment.name(row.model), experiment.models[row.model]
-    notes = [formatting.own_recipe(experiment, row.model), *formatting.fork_lines(experiment, row.model)[1:]]
+    notes = [row_note(experiment, row.model)]
+    notes += [formatting.own_recipe(experiment, row.model), *formatting.fork_lines(experiment, row.model)[1:]]
     if not experiment.study.is_numbered and row.label != row.model:
         name = row.label
     elif row.label.lower() not in map(str.lower, (name, row.model)) and not row.label.startswith(model.label):

@@ -50,6 +50,8 @@ def results_table(experiment: Experiment, table: Table) -> PrintedTable:
 def _meaning(experiment: Experiment, table: Table, rows: Sequence[RowRuns]) -> str:
     """Say what the numbers are. The recipe's outline keeps two studies' tables from looking alike."""
     counts, recipe = {len(row.done) for row in rows if row.done}, experiment.recipe
+    if baseline := experiment.models[table.baseline].imported:
+        recipe = recipe.model_copy(update=baseline.recipe)
     what = (
         "One seed"
         if counts == {1}

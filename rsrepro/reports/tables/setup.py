@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from rsrepro.datasets.known import KNOWN
 from rsrepro.reports import comparisons, formatting
 from rsrepro.reports.experiment import Experiment, file_stem
+from rsrepro.reports.imported import imported_rows
 from rsrepro.reports.render.table import Cell, Column, PrintedTable, Section
 from rsrepro.reports.tables import cells
 from rsrepro.runs.folder import Environment
@@ -27,10 +28,13 @@ def setup_tables(experiment: Experiment, numbers: Iterator[str]) -> Iterator[Pri
     """Yield the tables of the set-up. Those that a paper does not number take the next of `numbers`."""
     if experiment.has_results:
         yield from (_papers_table(experiment, table) for table in experiment.tables if table.kind == "setup")
-    yield _recipe_table(experiment, next(numbers))
+    if imported_rows(experiment, experiment.models):
+        yield _imported_table(experiment, next(numbers))
+    if not all(model.imported for model in experiment.models.values()):
+        yield _recipe_table(experiment, next(numbers))
     for dataset in experiment.splits:
         yield _split_table(experiment, dataset, next(numbers))
-    if experiment.has_results:
+    if experiment.environments:
         yield _environment_table(experiment, next(numbers))
 
 
@@ -52,6 +56,7 @@ def _recipe_table(experiment: Experiment, number: str) -> PrintedTable:
     study = experiment.study
     # A study may leave the cap on detections to each split, so the values come from the baseline's runs.
     used = [run.spec.recipe for name in experiment.splits for run in experiment.runs(study.baseline, name).runs]
+    used = [] if experiment.models[study.baseline].imported else used
     lines = []
     for key, value in experiment.recipe:
         if key == "train_fraction" and not value:  # It then only follows `fraction`.
@@ -78,6 +83,26 @@ def _recipe_table(experiment: Experiment, number: str) -> PrintedTable:
         columns=(Column("Key", align="left"), Column("Value"), Column("Origin", align="left")),
         sections=(Section(tuple(lines)),),
         notes=(meaning,),
+    )
+
+
+def _imported_table(experiment: Experiment, number: str) -> PrintedTable:
+    """Tabulate the settings of the imported rows, with a line for each value of a setting in which they differ."""
+    rows, lines = imported_rows(experiment, experiment.models), []
+    for key in dict.fromkeys(key for origin in rows.values() for key in origin.settings):
+        by_value: dict[str, list[str]] = {}
+        for model, origin in rows.items():
+            if key in origin.settings:
+                by_value.setdefault(origin.settings[key], []).append(experiment.name(model))
+        for value, names in by_value.items():
+            lines.append((Cell(key), Cell(value), Cell("all" if len(names) == len(rows) else ", ".join(names))))
+    return PrintedTable(
+        name="imported-recipe",
+        number=number,
+        title="The recipe of the imported runs",
+        caveats="",
+        columns=(Column("Key", align="left"), Column("Value"), Column("Rows", align="left")),
+        sections=(Section(tuple(lines)),),
     )
 
 

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from rsrepro.errors import UserError
-from rsrepro.evaluation.stock_checkpoint import load_stock_checkpoint
+from rsrepro.evaluation.checkpoint import Checkpoint
 from rsrepro.models._ultralytics import tasks
 from rsrepro.workspace import Workspace
 from tests.cli.invoking import rsrepro
@@ -24,7 +24,8 @@ def saved(folder, change=lambda model: None, names=("a", "b"), **yaml):
 @pytest.mark.parametrize("yaml", [{}, {"settings": "activation: nn.LeakyReLU(0.1)"}, {"head": "OBB, [nc, 1]"}])
 def test_a_checkpoint_gives_the_scores_of_its_own_model(tmp_path, yaml):
     model = saved(tmp_path, **yaml)
-    detector, classes, recipe = load_stock_checkpoint(tmp_path / "best.pt")
+    checkpoint = Checkpoint(tmp_path / "best.pt")
+    detector, classes, recipe = checkpoint.build()[1], checkpoint.classes, checkpoint.recipe
     assert (classes, recipe.imgsz, recipe.batch, detector.oriented) == (("a", "b"), 96, 16, "head" in yaml)
     torch.testing.assert_close(detector.decode(detector(images()), (64, 96))[1], model(images())[0].mT[..., 4:6])
 
@@ -35,7 +36,7 @@ def test_a_checkpoint_gives_the_scores_of_its_own_model(tmp_path, yaml):
         (lambda model: setattr(model.model[1], "act", nn.Mish()), r"differs at model.1.act \(Mish\)"),
         (lambda model: setattr(model.model[0].conv, "dilation", (2, 2)), "differs at model.0.conv"),
         (lambda model: model.fuse(verbose=False), "may be fused"),
-        (lambda model: model.yaml.update(activation="open('mark', 'w')"), "not a plain one"),
+        (lambda model: model.yaml.update(activation="open('mark', 'w')"), "no plain name"),
         (lambda model: model.yaml["backbone"][0].__setitem__(2, "load_checkpoint"), "stock Ultralytics lacks"),
         (lambda model: model.yaml["head"][0].__setitem__(2, "Segment"), "ends in Segment"),
         (lambda model: model.yaml.pop("head"), "no list of layers"),
@@ -45,7 +46,7 @@ def test_another_network_is_refused_and_nothing_is_run(tmp_path, monkeypatch, ch
     monkeypatch.chdir(tmp_path)
     saved(tmp_path, change)
     with pytest.raises(UserError, match=message):
-        load_stock_checkpoint(tmp_path / "best.pt")
+        Checkpoint(tmp_path / "best.pt").build()
     assert not (tmp_path / "mark").exists()
 
 
