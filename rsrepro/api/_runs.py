@@ -106,11 +106,11 @@ def forget(study: AnyPath, *, workspace: AnyPath | None = None) -> str:
     from rsrepro.runs.tries import carry_tries
 
     opened = open_workspace(workspace)
-    source, requests = find_study(opened, str(study))
+    sources, requests = find_study(opened, str(study))
     carry_tries(opened, opened)
     for stem in requests:
         (opened.requests / f"{stem}.json").unlink(missing_ok=True)
-    return source.study.name
+    return sources[0].study.name
 
 
 def clean(

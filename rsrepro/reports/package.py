@@ -49,10 +49,10 @@ def export_study(
     workspace: Workspace, text: str, folder: Path | None, with_weights: bool, on_progress: OnProgress
 ) -> Package:
     """Write the package into a new or empty folder, by default under exports/. It appears only once it is checked."""
-    source, requests = find_study(workspace, text)
-    name = source.study.name
-    if not source.argument:
-        raise UserError(source.problem or f"The file of {name} is gone. Give its new path with --study.")
+    sources, requests = find_study(workspace, text)
+    name, file = sources[0].study.name, sources[0].file
+    if unread := [source for source in sources if not source.argument]:
+        raise UserError(unread[0].problem or f"The file of {name} is gone. Give its new path with --study.")
     experiments = [
         each for each in list_experiments(workspace, named=text) if each.study.name == name and each.has_results
     ]
@@ -67,27 +67,29 @@ def export_study(
         raise UserError(f"{folder} already holds something. Export to a new or empty folder.")
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".exporting-") as scratch:
-        portable = _write(workspace, Path(scratch), source, requests, experiments, with_weights, on_progress)
+        portable = _write(workspace, Path(scratch), sources, requests, experiments, with_weights, on_progress)
         for child in Path(scratch).iterdir():
             child.rename(folder / child.name)
     runs = {run.spec.id for each in experiments for run in each.all_runs if run.result}
-    places = [workspace.root.parent, Path.home(), *([source.file.parent] if source.file else [])]
+    places = [workspace.root.parent, Path.home(), *([file.parent] if file else [])]
     return Package(folder, len(runs), portable.contents, tuple(_paths_found(folder, places)))
 
 
 def _write(
     workspace: Workspace,
     folder: Path,
-    source: StudySource,
+    sources: Sequence[StudySource],
     requests: dict[str, SavedRequest],
     experiments: Sequence[Experiment],
     with_weights: bool,
     on_progress: OnProgress,
 ) -> PortableStudy:
-    name, results = source.study.name, Workspace.open(folder / _RESULTS, create=True)
+    name, file, results = sources[0].study.name, sources[0].file, Workspace.open(folder / _RESULTS, create=True)
     runs = {run.spec.id: run.spec for each in experiments for run in each.all_runs if run.result}
     models = [spec.model for spec in runs.values()]
-    portable = portable_study(source.file, source.study, models, workspace.reads) if source.file else PortableStudy()
+    portable = (
+        portable_study(file, [each.study for each in sources], models, workspace.reads) if file else PortableStudy()
+    )
     for path, content in portable.files.items():
         if path.partition("/")[0] in (_RESULTS, _AGAIN, _TABLES, "README.md"):
             raise UserError(f"The study uses {path}, and the export needs that name for itself. Rename it.")
@@ -95,20 +97,21 @@ def _write(
     if portable.weights:
         with portable.weights[1].open("rb") as reading, replacing(folder / portable.weights[0]) as writing:
             shutil.copyfileobj(reading, writing)
-    argument = f"{name}.yaml" if source.file else name
+    argument = f"{name}.yaml" if file else name
     with chdir(folder):  # Messages and commands then have no path of this machine.
-        study = load_study(argument)
-        stored, restated = stored_runs(workspace), {}
-        for saved in requests.values():
-            ids = stored.bind(_restated(saved.request, source.study, argument)).runs
-            request = _restated(saved.request, study, argument)
-            if request.tables:
-                request = request.replace(runs=ids)
+        stored, restated, exported = stored_runs(workspace), {}, dict[str, ModelSpec]()
+        for source in sources:
+            purpose, rows = source.requests[-1].purpose, [row.model for row in source.study.tables[0].rows]
+            study = load_study(argument, candidates={"screen": [], "confirm": rows}.get(purpose))
+            exported |= study.models
+            for saved in (saved for saved in requests.values() if saved.request.purpose == purpose):
+                ids = stored.bind(_restated(saved.request, source.study, argument)).runs
+                request = _restated(saved.request, study, argument).replace(runs=ids)
                 restated[request.id] = saved.model_copy(update={"request": request, "is_restated": True})
 
         def with_exported_code(spec: RunSpec) -> RunSpec:
             """Give a run the code that the folder holds anyway. It may have been trained under other names."""
-            today = study.models.get(runs[spec.id].model.name)
+            today = exported.get(runs[spec.id].model.name)
             changes = today and {"name": today.name, "custom": today.custom}
             return (
                 spec.model_copy(update={"model": spec.model.model_copy(update=changes)})
@@ -159,6 +162,10 @@ def _restated(request: Request, study: Study, argument: str) -> Request:
         table_numbers=kept if kept or extra else study.ablations,
         extra_tables=tuple(table for table in extra if table.baseline in study.models),
         only_models=only_models,
+        seed_counts={
+            dataset: {model: count for model, count in counts.items() if model in study.models}
+            for dataset, counts in request.seed_counts.items()
+        },
     )
     return restated.without_amp() if lacks_amp else restated
 
@@ -276,8 +283,12 @@ def _training(experiment: Experiment, study: str) -> Iterator[str]:
         for seeds, models in [((), [])] if experiment.purpose == "screen" else by_seeds.items():
             words = {"test": ["ablate"], "confirm": ["ablate", "--confirm"], "screen": ["screen"]}[experiment.purpose]
             words += ["--study", study, "--dataset", split.name]
-            if experiment.study.is_numbered or set(models) != set(experiment.models):
+            is_confirmation = experiment.purpose == "confirm"  # It finds its seeds again, from the tries.
+            if is_confirmation or experiment.study.is_numbered or set(models) != set(experiment.models):
                 words += [word for model in models for word in ("--model", model)]
-            words += [word for seed in seeds for word in ("--seed", str(seed))]
+            if is_confirmation:
+                words += ["--seeds", str(len(seeds))]
+            else:
+                words += [word for seed in seeds for word in ("--seed", str(seed))]
             words += [word for setting in settings for word in ("--set", setting)]
             yield shlex.join(["rsrepro", *words])

@@ -13,18 +13,18 @@ from rsrepro.utils import listed
 from rsrepro.workspace import Workspace
 
 
-def find_study(workspace: Workspace, text: str) -> tuple[StudySource, dict[str, SavedRequest]]:
-    """Find a study by its file or name. Return it with its requests, by the stem of each one's file."""
+def find_study(workspace: Workspace, text: str) -> tuple[list[StudySource], dict[str, SavedRequest]]:
+    """Find a study by its file or name. Return its test, screen and confirmation, and its requests by stem."""
     workspace.require()
     saved = list_saved_requests(workspace)
     sources = list_studies(workspace, saved, text)
     if not (found := [source for source in sources if source.is_called(text)]):
-        others = f" It holds {listed(sorted(source.study.name for source in sources))}." if sources else ""
+        others = f" It holds {listed(sorted({source.study.name for source in sources}))}." if sources else ""
         raise UserError(f"Nothing of {text} was run in {workspace.root}.{others}")
-    own = {id(request) for request in found[0].requests}
+    own = {id(request) for source in found for request in source.requests}
     keys = {(each.asked_at, each.request.paper) for each in saved if id(each.request) in own}
     stored = {path.stem: read_request(path) for path in request_files(workspace)}
-    return found[0], {stem: each for stem, each in stored.items() if (each.asked_at, each.request.paper) in keys}
+    return found, {stem: each for stem, each in stored.items() if (each.asked_at, each.request.paper) in keys}
 
 
 def clean(
@@ -32,7 +32,7 @@ def clean(
 ) -> Cleaning:
     """Remove what the workspace does not need. `api.clean` describes the arguments."""
     workspace.require()
-    only = study and {find_study(workspace, study)[0].study.name}
+    only = study and {find_study(workspace, study)[0][0].study.name}
     with workspace.alone() as is_alone:
         # An earlier release, and any release on Windows, locks only the runs that it trains.
         if not is_alone or any(folder.state() == "running" for folder in list_runs(workspace)):

@@ -46,8 +46,8 @@ def plan_cleaning(workspace: Workspace, used: Collection[str] | None, loses_weig
     final = [folder for folder in kept if folder.state() in FINAL_STATES]
     # A run is measured with its weights, so one that has not been measured keeps them.
     stripped = [folder for folder in final if loses_weights(folder.id) and folder.cost()]
-    # `predict` knows by the records in written/ which files it may replace.
-    cache = [path for path in workspace.cache.glob("*") if path.name != "written"]
+    # These two are small, and cannot be made again: which files `predict` may replace, and studies as last read.
+    cache = [path for path in workspace.cache.glob("*") if path.name not in ("written", "studies")]
     checkpoints = [path for folder in final for path in (folder.checkpoint, folder.record_path("progress"))]
     gone = {workspace.cache, *(folder.path for folder in unused)}
     return Cleaning(

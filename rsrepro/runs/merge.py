@@ -28,7 +28,7 @@ from rsrepro.runs.integrity import (
     is_plain_file,
     whole_scene_files,
 )
-from rsrepro.runs.requests import SavedRequest, named_runs, request_files
+from rsrepro.runs.requests import SavedRequest, list_requests, named_runs, request_files
 from rsrepro.runs.scenes import SceneFolder
 from rsrepro.runs.supplement import Supplements
 from rsrepro.runs.tries import TRIES_FILE, carry_tries
@@ -102,7 +102,7 @@ def merge(
             merger.skip_if_damaged(merger.merge_request, path)
     folders = list_runs(source)
     if merger.publication:
-        wanted = publication.run_ids if publication else named_runs(source, merger.requests)
+        wanted = publication.run_ids if publication else named_runs(source, merger.requests + list_requests(target))
         folders = [folder for folder in folders if folder.id in wanted]
     for done, folder in enumerate(folders, 1):
         merger.skip_if_damaged(merger.merge_run, folder.path)

@@ -4,7 +4,7 @@ import ast
 import io
 import os
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -36,15 +36,17 @@ class PortableStudy:
             self.contents[str(path)] = description
 
 
-def portable_study(file: Path, study: Study, trained: Iterable[ModelSpec], reads: Path) -> PortableStudy:
+def portable_study(file: Path, forms: Sequence[Study], trained: Iterable[ModelSpec], reads: Path) -> PortableStudy:
     """Gather a study's file as STUDY.yaml, and what its rows use.
 
     Args:
         file: The study's file.
-        study: What was read from it.
+        forms: What was read from it, as a test, a screen or a confirmation.
         trained: The models of its runs, which know the data files that their code reads.
         reads: The folder in which the workspace keeps those.
     """
+    models = {name: model for form in forms for name, model in form.models.items()}
+    study = forms[0].model_copy(update={"models": models, "custom": sum((form.custom for form in forms), ())})
     packer = _Packer(file.resolve().parent, study)
     for model in trained:
         packer.add_data_files(model, reads)
@@ -60,7 +62,7 @@ class _Packer:
         self._forks = {part.package: part for part in study.custom if isinstance(part, ForkYaml) and part.package}
         for fork in self._forks.values():
             self._add_fork(fork)
-        self._add_code([code for model in study.models.values() for code in model.user_code()])
+        self._add_code(ModelSpec(name="", custom=study.custom).user_code())
 
     def rewritten(self, content: dict[str, Any]) -> dict[str, Any]:
         """Return the content of the study's file, with the new path of each file."""
@@ -157,7 +159,7 @@ class _Packer:
             for fork in forks:  # It is named bare, and lies in its fork.
                 self._add_yaml(f"{fork.fork_name}/ultralytics/cfg/models/{path.name}", fork.text.encode())
             return reference
-        file = found[0].parent.resolve() / found[0].name
+        file = found.parent.resolve() / found.name
         if around := self._forks.get(fork_around(file) or Path()):
             assert around.package
             in_package = file.is_relative_to(around.package)

@@ -11,11 +11,13 @@ import pytest
 from rsrepro import api
 from rsrepro.datasets.synthetic import write_scenes
 from rsrepro.runs.folder import list_runs
+from rsrepro.runs.requests import save_request
+from rsrepro.runs.stages import plan_screen
 from rsrepro.runs.tries import list_tries
 from rsrepro.workspace import Workspace
 from tests.cli.invoking import rsrepro
 from tests.datasets.layouts import put
-from tests.reports.fabricate import fabricate, make_workspace
+from tests.reports.fabricate import fabricate, finish, make_workspace
 from tests.training.helpers import tiny_yaml
 
 BLOCKS = '''"""SECRET docstring"""
@@ -115,6 +117,28 @@ def test_other_studies_and_earlier_versions_stay_behind_and_still_count(tmp_path
     api.export_results(tmp_path / "one", study="SECRET")
     assert {run.studies for run in api.runs(workspace=tmp_path / "one")} == {("SECRET",)}
     assert "every study: SECRET and mine" in rsrepro("export", tmp_path / "all", "--results-only").output
+
+
+def test_a_screen_and_a_confirmation_go_with_their_study_and_are_asked_for_again(tmp_path, project):
+    workspace = make_workspace(Path("rsrepro-work"), "toy")
+    put(Path("mine.yaml"), Path("mine.yaml").read_text() + "  se:\n")
+    confirmation = api.plan("mine.yaml", models=["gate"], seeds=2, confirm=True)
+    for request in (plan_screen(workspace, "mine.yaml"), confirmation):
+        for spec in (request := save_request(workspace, request)).run_specs():
+            finish(workspace, request, spec)
+    api.report(figures=False)
+    package = api.export_study("mine.yaml", tmp_path / "out")
+    for pattern in ("screen-*.csv", "comparison-*.csv"):
+        assert tables(package.folder / "tables", pattern) == tables(workspace.report, pattern)
+    readme = (package.folder / "README.md").read_text()
+    assert "rsrepro screen --study mine.yaml" in readme
+    models = re.findall(r"--model (\S+)", readme)
+    with chdir(package.folder):
+        assert (
+            api.plan("mine.yaml", models=models, seeds=2, confirm=True, workspace="again").seeds == confirmation.seeds
+        )
+    api.forget("mine")
+    assert not api.status()
 
 
 def test_results_hold_no_source_and_give_the_same_tables(tmp_path, project):
