@@ -62,15 +62,15 @@ def tries_note(experiment: Experiment, dataset: str) -> str:
     family, label = _family(experiment, dataset), experiment.dataset_label(dataset)
     if not family.shown:
         return ""
-    in_all = f"{counted(family.tried_on_dataset, 'change')} {'was' if family.tried_on_dataset == 1 else 'were'} tried"
-    if family.purpose == "screen" or family.changes == family.tried_on_dataset == 1:
-        return f"In all, {in_all} on {label}."
+    tried = family.tried_on_dataset
+    in_all = f"In all, {counted(tried, 'change')} {'was' if tried == 1 else 'were'} tried on {label}."
+    if family.purpose == "screen" or family.changes == tried == 1:
+        return in_all
     if family.purpose == "confirm":
-        return f"In all, {in_all} on {label}. The answers allow for {counted(family.claims, 'confirmation')}."
-    allowed = f"The answers allow for {counted(family.claims, 'claim')} with this recipe and these seeds"
-    if others := family.changes - family.claims:
-        allowed += f", and other rows also for their own number, {others:,}"
-    return f"In all, {in_all} on {label}. {allowed}."
+        return f"{in_all} Answers are corrected for {counted(family.claims, 'confirmation')}."
+    family_size = counted(family.claims, "claim") if family.claims else counted(family.changes, "change")
+    others = f", and those of other rows for all {family.changes:,}" if 0 < family.claims < family.changes else ""
+    return f"{in_all} Answers are corrected for the {family_size} with this recipe and these seeds{others}."
 
 
 def method_sentences(experiment: Experiment) -> list[str]:

@@ -67,8 +67,8 @@ def fairness_warnings(experiment: Experiment, models: Iterable[str] | None = Non
             )
         if not on_same_images(experiment, trained, dataset):
             warnings.append(
-                f"Warning: rows with different `fraction` were scored on different images of {label}, so they cannot "
-                "be compared. Train them again, and all are scored on the same images."
+                f"Warning: rows with different values of fraction were scored on different images of {label}, "
+                "so they cannot be compared. Trained again, they would share them."
             )
         if poorer := [m for m in trained if any(inherited_less(experiment, m, other, dataset) for other in trained)]:
             warnings.append(
