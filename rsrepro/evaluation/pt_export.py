@@ -70,6 +70,9 @@ def _fork_network(detector: Any) -> Any:
     network = copy.deepcopy(detector.model).eval()
     for name in ("criterion", "loss_updates"):
         vars(network).pop(name, None)
+    for layer in network.model:
+        if isinstance(kind := vars(layer).get("type"), str):
+            layer.type = kind.removeprefix(f"{detector.fork.prefix}.")
     return network
 
 
