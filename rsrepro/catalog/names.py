@@ -147,6 +147,8 @@ def _shared_job(first: Entry, second: Entry) -> str:
 
 
 def _is_read_from(part: Custom, reference: str, folder: Path) -> bool:
+    if isinstance(part, ForkYaml) and (file := local_file(reference, folder)):
+        return part.text == file.read_text("utf-8-sig", "ignore")
     return isinstance(part, UserYaml) and part.config == read_config(reference, folder)
 
 

@@ -157,7 +157,7 @@ class ForkDetector(DenseDetector):
         """Make the fork's loss now, so that its running means are saved. As in the fork, it is not optimized."""
         if self.stock is None:
             with self._blamed("cannot make its loss"), contained():
-                vars(self.model)["criterion"] = self.model.init_criterion()
+                vars(self)["criterion"] = vars(self.model)["criterion"] = self.model.init_criterion()
 
     def _named_terms(self, total: Tensor, shown: Any, batch_size: int) -> LossTerms:
         """Return the terms that the fork shows, with the gradient of its total, which need not be their sum."""

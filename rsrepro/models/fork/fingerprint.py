@@ -121,7 +121,7 @@ class Fingerprint:
     def _add_class(self, kind: type) -> None:
         for each in kind.__mro__:
             if self._is_own(each.__module__) and self._is_new(each):
-                members = {name: x for name, x in vars(each).items() if not name.startswith("__") or callable(x)}
+                members = {name: x for name, x in vars(each).items() if _is_member(name, x)}
                 bases = [self._describe(base) for base in each.__bases__]
                 self._found.add(digest([each.__name__, bases, self._describe(dict(sorted(members.items())))]))
 
@@ -192,6 +192,11 @@ class Fingerprint:
 
 
 _version = cache(installed_version)
+
+
+def _is_member(name: str, value: object) -> bool:
+    """Tell what a class defines from what Python adds to it, which depends on the version."""
+    return not name.startswith("__") or (callable(value) and not name.startswith("__annotate"))
 
 
 def _is_set(name: str, value: object) -> bool:

@@ -1,6 +1,7 @@
 """Run a fork's row once before training, to learn what it uses of the fork and how it differs from a stock row."""
 
 import copy
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -12,6 +13,7 @@ from rsrepro.catalog.fork import definitions_digest
 from rsrepro.catalog.spec import ForkUse, ForkYaml, ModelSpec, UserYaml
 from rsrepro.catalog.yaml_config import stock_layers
 from rsrepro.errors import UserError
+from rsrepro.models._ultralytics import tasks
 from rsrepro.models.build import build_detector
 from rsrepro.models.detector import Detector, Targets, place
 from rsrepro.models.fork.detector import ForkDetector
@@ -57,7 +59,7 @@ def observe_fork(spec: ModelSpec, recipe: Recipe) -> ForkUse:
         definitions=definitions,
         definitions_digest=definitions_digest(packed_source(spec.fork), definitions),
         channels_last=channels_last,
-        lines=(_origin(detector, spec.fork), *differences, *fusing),
+        lines=(_origin(detector, spec.fork), *differences, *fusing, *_missed_calls(detector)),
     )
 
 
@@ -107,6 +109,15 @@ def _differences(
         stock.load_state_dict(dict(zip(stock.state_dict(), theirs, strict=True)))
         if not _agree(_step(stock, images, targets), stock_step):
             yield "It names only stock layers, but with equal weights its outputs differ from the stock network's."
+
+
+def _missed_calls(detector: ForkDetector) -> Iterator[str]:
+    """Find methods of the model that only the fork's trainer calls, as it may to lower a temperature."""
+    called = set(re.findall(r"\.(\w+)\(", detector.fork.source("engine/trainer.py")))
+    usual = {*dir(tasks.DetectionModel), *dir(dict), *dir(list), "set_epoch", "step"}
+    own = {name for kind in {type(each) for each in detector.model.modules()} for name in dir(kind)}
+    if missed := sorted(called & own - usual):
+        yield f"The fork's trainer calls its {listed(missed)}, and ours does not. A method set_epoch could."
 
 
 def _stock_network(detector: ForkDetector, spec: ModelSpec, recipe: Recipe) -> Detector | None:
