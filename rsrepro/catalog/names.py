@@ -103,6 +103,8 @@ def combine(entries: Sequence[Entry], own: Mapping[str, Custom], name: str) -> M
     network_edits = [module for module in modules if module.edit != "recipe"]
     if other_networks:
         raise UserError(f"'{name}' joins two whole networks. Name one, then its modules, as in yolov8n+fapd+sdde.")
+    if modules and getattr(own.get(network.name), "imported", None):
+        raise UserError(f"'{name}': {network.name} was trained elsewhere, and takes no modules.")
     if network_edits and not network.is_yaml:
         raise UserError(f"'{name}': only Ultralytics' models and model files take modules, and not {network.name}.")
     if isinstance(own.get(network.name), ForkYaml):
