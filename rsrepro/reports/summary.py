@@ -11,7 +11,7 @@ from rsrepro.reports.fairness import fairness_warnings
 from rsrepro.reports.render.table import Cell, Column, Headline, PrintedTable, Section
 from rsrepro.reports.statistics import Answer, Verdict
 from rsrepro.reports.tables import cells, published
-from rsrepro.reports.tables.costs import cost_column
+from rsrepro.reports.tables.costs import cost_column, speed_caveats
 from rsrepro.runs.tries import claims
 from rsrepro.studies.study import AccuracyMetric
 from rsrepro.utils import counted, listed
@@ -122,7 +122,10 @@ def overview(experiment: Experiment, gains: Sequence[Comparison]) -> PrintedTabl
     titles = ["Param (M)", *map(formatting.METRICS.__getitem__, metrics), "Gain", *["95% interval"] * has_intervals]
     columns = (cells.MODEL, *map(Column, titles), Column("Answer", align="left"))
     caveats = formatting.caveats(experiment, list(experiment.splits), protocol=False)
-    caveats = " ".join([caveats, *fairness_warnings(experiment)]).strip()
+    speeds = (
+        speed_caveats(experiment, table, experiment.study.columns or table.columns) for table in experiment.tables
+    )
+    caveats = " ".join([caveats, *fairness_warnings(experiment), *next(filter(None, speeds), ())]).strip()
     tries = tuple(tries_note(experiment, dataset) for dataset in experiment.splits)
     return PrintedTable("overview", "", "Overview", caveats, columns, tuple(sections), tries) if sections else None
 

@@ -139,7 +139,9 @@ def costs(data: FigureData) -> PrintedFigure:
     labels, rows, accuracy = map(list, zip(*measured, strict=True))
     titles = {"params": "Parameters (M)", "gflops": "GFLOPs at 640 px", "fps": "FPS"}
     panels = {title: values for metric, title in titles.items() if any(values := cost_values(rows, metric))}
-    text = f"mAP50 against size and speed: the mean over {data.seed_count}, with bars of one standard deviation."
+    text = f"mAP50 against size and speed: the mean over {data.seed_count}."
+    if any(each and each.std for each in accuracy):
+        text += " Bars are one standard deviation."
     if problem := speeds_of(rows).problem:
         text += f" Speeds are left out, since {problem}."
     if unmeasured := [label for label in data.labels if label not in labels]:

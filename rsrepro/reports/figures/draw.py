@@ -111,6 +111,8 @@ def _study_figures(experiment: Experiment) -> Iterator[PrintedFigure]:
         if len(figure.scenes) == 1:
             name += f"-{figure.scenes[0]}"
             title += f", {scenes.KIND_NAMES[figure.scenes[0]]} scenes"
+        if figure.images:
+            name, title = f"{name}-named", f"{title}, in chosen images"
         if figure.number is not None:
             name, title = f"figure-{figure.number}", f"Figure {figure.number}: {title}"
         described = _of_study(experiment, figure, dataset)

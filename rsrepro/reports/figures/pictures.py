@@ -21,10 +21,9 @@ from rsrepro.utils import counted
 HEAT_FLOOR = 0.001
 HEAT_OPACITY = 0.65
 MAX_SIDE_BY_SIDE = 4
-MAX_NAMED_BOXES = 6
-"""In a panel with more boxes, names would hide the objects, so each class is named once in each colour."""
+NAME_PT = 5
 
-_TRUTH = "Ground truth"
+_TRUTH, _TRUTH_COLOUR = "Ground truth", "#8CF0B4"
 _OUTCOMES = {"True detection": style.SKY, "Missed object": style.YELLOW, "False detection": style.VERMILION}
 
 
@@ -56,15 +55,15 @@ def detections_plot(
     images: Sequence[SceneImage], labels: Sequence[str], outcomes: Sequence[Sequence[SceneOutcomes]]
 ) -> Figure:
     """Draw the ground truth and each model's boxes over each image. `outcomes` is indexed [image][model]."""
-    figure, grid = _image_grid(images, [_TRUTH, *labels], text_height_in=0.2)
+    figure, grid, width_in = _image_grid(images, [_TRUTH, *labels], text_height_in=0.2)
     for image, (first, *row), row_outcomes in zip(images, grid, outcomes, strict=True):
         pixels = _at_print_size(image, len(row) + 1)
         _show(first, image, pixels)
-        _outline(first, [(image.objects, "white")])
+        _outline(first, [(image.objects, _TRUTH_COLOUR)], width_in)
         first.set_xlabel(counted(len(image.objects.names), "object"), size=7, labelpad=2)
         for axes, outcome in zip(row, row_outcomes, strict=True):
             _show(axes, image, pixels)
-            _outline(axes, list(zip(outcome, _OUTCOMES.values(), strict=True)))
+            _outline(axes, list(zip(outcome, _OUTCOMES.values(), strict=True)), width_in)
             true, missed, false = (len(boxes.names) for boxes in outcome)
             axes.set_xlabel(f"{true} true, {missed} missed, {false} false", size=7, labelpad=2)
     keys = [Patch(facecolor=colour, edgecolor="black", linewidth=0.5) for colour in _OUTCOMES.values()]
@@ -77,12 +76,12 @@ def heatmaps_plot(images: Sequence[SceneImage], labels: Sequence[str], heat: Seq
 
     All maps share one scale, since stretching each would hide a weak response.
     """
-    figure, grid = _image_grid(images, [_TRUTH, *labels], text_height_in=0.05)
+    figure, grid, width_in = _image_grid(images, [_TRUTH, *labels], text_height_in=0.05)
     scale = ScalarMappable(LogNorm(HEAT_FLOOR, 1, clip=True), "inferno")
     for image, (first, *row), maps in zip(images, grid, heat, strict=True):
         pixels = _at_print_size(image, len(row) + 1)
         _show(first, image, pixels)
-        _outline(first, [(image.objects, "white")])
+        _outline(first, [(image.objects, _TRUTH_COLOUR)], width_in)
         grey = pixels.convert("L").convert("RGB")
         for axes, values in zip(row, maps, strict=True):
             upsampled = Image.fromarray(values.astype(np.float32)).resize(grey.size, Image.Resampling.BILINEAR)
@@ -97,8 +96,8 @@ def heatmaps_plot(images: Sequence[SceneImage], labels: Sequence[str], heat: Seq
 
 def _image_grid(
     images: Sequence[SceneImage], titles: Sequence[str], text_height_in: float
-) -> tuple[Figure, list[list[Axes]]]:
-    """Make a panel for each image and title, wrapping where there are too many for one line."""
+) -> tuple[Figure, list[list[Axes]], float]:
+    """Make a panel for each image and title, wrapping if a line has too many. Return a panel's width too."""
     columns = _columns(len(titles))
     lines = ceil(len(titles) / columns)
     aspects = [image.size_wh[1] / image.size_wh[0] for image in images for _ in range(lines)]
@@ -114,7 +113,7 @@ def _image_grid(
         for axes, title in zip(row, titles, strict=True) if index == 0 or lines > 1 else ():
             axes.set_title(style.wrapped(title, int(15 * panel_width_in) + 1), pad=3)
         grid.append(row)
-    return figure, grid
+    return figure, grid, panel_width_in
 
 
 def _columns(panels: int) -> int:
@@ -135,21 +134,37 @@ def _show(axes: Axes, image: SceneImage, pixels: Image.Image) -> None:
     axes.spines[:].set_visible(False)
 
 
-def _outline(axes: Axes, groups: Sequence[tuple[NamedBoxes, str]]) -> None:
-    """Draw groups of boxes, each in its colour, with the names of their classes above them."""
-    names_all = sum(len(boxes.names) for boxes, _ in groups) <= MAX_NAMED_BOXES
-    width, height = axes.get_xlim()[1], axes.get_ylim()[0]
-    for (corners, names), colour in groups:
+def _outline(axes: Axes, groups: Sequence[tuple[NamedBoxes, str]], panel_width_in: float) -> None:
+    """Draw groups of boxes, each in its colour. A class is named once in each, so that names hide few objects."""
+    size_wh = np.array([axes.get_xlim()[1], axes.get_ylim()[0]])
+    px_per_pt = size_wh[0] / (72 * panel_width_in)
+    extents = [np.hstack([boxes.corners.min(axis=1), boxes.corners.max(axis=1)]) for boxes, _ in groups]
+    tags = np.empty((0, 4))
+    for ((corners, names), colour), own in zip(groups, extents, strict=True):
         for edge, thickness in [("black", 1.5), (colour, 1.0)]:  # The dark edge keeps a box visible on any ground.
             outlines = PolyCollection(corners.tolist(), facecolors="none", edgecolors=edge, linewidths=thickness)
             axes.add_collection(outlines, autolim=False)
-        from_top = sorted(range(len(names)), key=lambda index: corners[index, :, 1].min())
-        named = from_top if names_all else {names[index]: index for index in reversed(from_top)}.values()
-        for index in named:
-            (left, top), (right, bottom) = corners[index].min(axis=0), corners[index].max(axis=0)
-            # A name stays within the image, so it turns inwards at the right and at the top.
-            x, horizontal = (right, "right") if left > 0.6 * width else (left, "left")
-            y, vertical = (bottom, "top") if top < 0.08 * height else (top, "bottom")
-            tag = {"facecolor": colour, "edgecolor": "none", "pad": 0.6}
-            name = style.shortened(names[index], 20)
-            axes.text(x, y, name, ha=horizontal, va=vertical, size=5, bbox=tag, clip_on=True, in_layout=False)
+        for name in dict.fromkeys(names):
+            text = style.shortened(name, 20)
+            tag_wh = px_per_pt * NAME_PT * np.array([0.56 * len(text) + 0.3, 1.4])
+            places = _tag_places(own[np.array(names) == name], tag_wh, size_wh)
+            place = places[np.argmin(10 * _covered(places, tags) + _covered(places, np.vstack(extents)))]
+            tags = np.vstack([tags, place])
+            look = {"facecolor": colour, "edgecolor": "none", "pad": 0.6}
+            x, y = place[0], (place[1] + place[3]) / 2
+            axes.text(x, y, text, va="center", size=NAME_PT, bbox=look, clip_on=True, in_layout=False)
+
+
+def _tag_places(boxes_xyxy: NDArray, tag_wh: NDArray, size_wh: NDArray) -> NDArray:
+    """List where a name can stand, as x1, y1, x2, y2: above or below each box, from either side, within the image."""
+    left, top, right, bottom = boxes_xyxy.T
+    starts = [np.stack([x, y], 1) for y in (top - tag_wh[1], bottom) for x in (left, right - tag_wh[0])]
+    inside = np.vstack(starts).clip(0, np.maximum(size_wh - tag_wh, 0))
+    return np.hstack([inside, inside + tag_wh])
+
+
+def _covered(places: NDArray, boxes_xyxy: NDArray) -> NDArray:
+    """Return how many boxes each place hides. A box that is partly hidden counts by that share."""
+    low, high = np.maximum(places[:, None, :2], boxes_xyxy[:, :2]), np.minimum(places[:, None, 2:], boxes_xyxy[:, 2:])
+    areas = (boxes_xyxy[:, 2:] - boxes_xyxy[:, :2]).prod(axis=1).clip(min=1)
+    return ((high - low).clip(min=0).prod(axis=2) / areas).sum(axis=1).round(3)

@@ -173,7 +173,8 @@ def cost_plot(
             style.plain_log_ticks(axes.xaxis, max(means) / min(means))
             name += ", log scale"
         else:
-            axes.margins(x=0.1)
+            margin = max(0.1 * (max(means) - min(means)), 0.03 * max(means))  # A tiny difference must look tiny.
+            axes.set_xlim(min(means) - margin, max(means) + margin)
             axes.locator_params(axis="x", nbins=5)
         axes.set_xlabel(name)
         axes.grid()

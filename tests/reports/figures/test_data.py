@@ -194,13 +194,13 @@ def test_a_named_image_is_shown_by_the_run_of_its_own_fold_beside_its_ground_tru
     study, text = tmp_path / "s.yaml", "datasets: [d]\nrecipe: {epochs: 1}\nfigures: [{kind: detections, images: [%s]}]"
     study.write_text(text % "none.png")
     spec = fabricate(workspace, study, seeds=2).run_spec("yolov8n", "d", 97)
-    assert "none.png is none of the validation or test images" in figures_of(workspace)["detections-d"].omitted
+    assert "none.png is none of the validation or test images" in figures_of(workspace)["detections-named-d"].omitted
     split = load_split(workspace, spec.split_id)
     sample = split.val[1]
     found = np.array([[*sample.boxes_xyxy[0], 0.9, sample.class_ids[0]]], np.float32)
     Detections.from_rows([found[:0], found]).save(RunFolder.of(workspace, spec.id).detections("strict"))
     study.write_text(text % sample.path.rpartition("/")[2])
-    figure = figures_of(workspace)["detections-d"]
+    figure = figures_of(workspace)["detections-named-d"]
     assert [len(boxes) for boxes in boxes_of(figure)] == [1, len(sample.class_ids) - 1, 0]
     truth = figure.plot().axes[0]
     assert truth.get_title() == "Ground truth" and "first seed (97)" in figure.caption
