@@ -51,13 +51,13 @@ def test_what_differs_in_meaning_is_never_averaged(workspace, change, folder):
     chapters = reading.report(workspace).chapters
     means = [reading.table(workspace, "table-3", each).column("mAP50 (%)")[0] for each in (folder, "ffr")]
     assert means == ["70.0 ± 0.0", "50.0 ± 0.0"]
-    assert chapters[0].main_table.title == f"{chapters[1].main_table.title} ({folder[4:]})"
+    assert chapters[0].tables[0].title == f"{chapters[1].tables[0].title} ({folder[4:]})"
 
 
 def test_no_command_is_offered_that_would_train_on_another_split(workspace):
     ask(workspace, "ffr", ablation=True)
     add_split(workspace, "nwpu", seed=1)
-    table = reading.report(workspace).chapters[0].main_table
+    table = reading.report(workspace).chapters[0].tables[0]
     assert "now belongs to another split" in table.caveats
     assert not table.commands
 
@@ -92,7 +92,7 @@ def test_runs_under_another_cap_on_detections_are_kept_apart(workspace, tmp_path
     for settings in ({}, {"max_det": 300}):
         fabricate(workspace, tmp_path / "s.yaml", seeds=1, settings=settings)
     chapters = reading.report(workspace).chapters
-    assert [(each.folder.name, "detections binds" in each.main_table.caveats, each.progress) for each in chapters] == [
+    assert [(each.folder.name, "detections binds" in each.tables[0].caveats, each.progress) for each in chapters] == [
         ("max_det=300", True, ""),
         ("s", False, ""),
     ]

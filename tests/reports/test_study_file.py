@@ -86,7 +86,7 @@ def test_an_edited_block_empties_its_rows_and_its_runs_become_history(workspace)
     assert reading.table(workspace, "ablation-nwpu").column("n") == ["1", "missing", "1", "missing"]
     assert "1 earlier version" in chapter.history
     _, earlier = reading.report(workspace, history=True).chapters
-    assert earlier.main_table.title == "Ablation on nwpu (earlier version 1: an earlier Gate)"
+    assert earlier.tables[0].title == "Ablation on nwpu (earlier version 1: an earlier Gate)"
     assert reading.table(workspace, "ablation-nwpu", "mine/history/1").column("n") == ["1"] * 4
     assert {run["folder"] for run in reading.csv_rows(workspace)} == {"mine", "mine/history/1"}
     reading.report(workspace)

@@ -105,7 +105,7 @@ def test_every_seed_outside_a_mean_is_accounted_for(workspace):
     diverge(workspace, diverged)
     finish(workspace, request, damaged).record_path("result").write_text("{")
     RunFolder.of(workspace, failed.id).fail("Out of luck")
-    commands = reading.report(workspace).chapters[0].main_table.commands
+    commands = reading.report(workspace).chapters[0].tables[0].commands
     table = reading.table(workspace, "table-3")
     assert table.column("n") == ["1 of 5"] + ["missing"] * 7
     assert table.column("mAP50 (%)") == ["50.0"] + ["–"] * 7
@@ -126,7 +126,7 @@ def test_a_request_with_no_finished_run_still_reports(workspace):
 def test_the_command_for_a_dataset_of_ones_own_is_quoted(workspace):
     add_split(workspace, "my 数据")
     ask(workspace, "ffr", tables=[7], datasets=["my 数据"], seeds=2)
-    (command,) = reading.report(workspace).chapters[0].main_table.commands
+    (command,) = reading.report(workspace).chapters[0].tables[0].commands
     assert shlex.split(command)[1:] == [
         "reproduce",
         "--paper",
@@ -153,7 +153,7 @@ def test_a_tables_speeds_come_from_one_quiet_sitting(workspace, tmp_path):
         folder = RunFolder.of(workspace, spec.id)
         folder.save_cost(folder.cost().model_copy(update={"fps": None}))
     time(workspace, request, "1", {"yolov8n": 449, "yolov8n+p2": 500}, was_busy=True)
-    table = reading.report(workspace).chapters[0].main_table
+    table = reading.report(workspace).chapters[0].tables[0]
     assert reading.table(workspace, "ablation-nwpu").column("FPS") == ["–", "–"]
     assert "too busy" in table.caveats and table.commands
     time(workspace, request, "2", {"yolov8n": 50, "yolov8n+p2": 40})
@@ -161,7 +161,7 @@ def test_a_tables_speeds_come_from_one_quiet_sitting(workspace, tmp_path):
     chapter = reading.report(workspace).chapters[0]
     table = reading.table(workspace, "ablation-nwpu")
     assert (table.column("FPS"), table.column("Latency (ms)")) == (["50.0", "40.0"], ["10.00", "12.50"])
-    assert not chapter.main_table.caveats and "FPS is measured on Chip" in chapter.methods
+    assert not chapter.tables[0].caveats and "FPS is measured on Chip" in chapter.methods
 
 
 def test_further_columns_and_the_architecture_come_from_what_runs_store(workspace, tmp_path):
@@ -285,7 +285,7 @@ def test_oriented_tiles_are_named_and_whole_scenes_are_shown(workspace, tmp_path
     assert (
         reading.table(workspace, "ablation-nwpu-subsets").line("YOLOv8n")["Whole validation scenes: Score"] == "43.21"
     )
-    assert chapter.main_table.caveats == "Boxes are oriented."
+    assert chapter.tables[0].caveats == "Boxes are oriented."
     assert "pooling the dataset's own lists" in chapter.methods
     assert "Its boxes are oriented, and their overlap is exact polygon IoU." in chapter.methods
 

@@ -177,10 +177,6 @@ class Chapter:
         return self.summary[0] if self.summary else "No gains yet: no row and its baseline have both finished a run."
 
     @property
-    def main_table(self) -> PrintedTable | None:
-        return self.results[0][0] if self.results else None
-
-    @property
     def omissions(self) -> list[tuple[str, str]]:
         """Say which figures were left out, once for each reason, each with the page's advice on how to get them."""
         titles: dict[tuple[str, str], list[str]] = {}
