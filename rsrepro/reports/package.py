@@ -17,7 +17,7 @@ from rsrepro.reports import formatting
 from rsrepro.reports.experiment import Experiment
 from rsrepro.reports.gather import list_experiments
 from rsrepro.reports.sources import StudySource
-from rsrepro.reports.usage import find_study
+from rsrepro.reports.usage import find_study, imported_runs
 from rsrepro.reports.write import write_report
 from rsrepro.runs.merge import Publication, merge
 from rsrepro.runs.requests import SavedRequest, stored_runs
@@ -98,11 +98,15 @@ def _write(
         with portable.weights[1].open("rb") as reading, replacing(folder / portable.weights[0]) as writing:
             shutil.copyfileobj(reading, writing)
     argument = f"{name}.yaml" if file else name
+    # A study that lists imported runs can be read only beside them. Their records hold their networks.
+    if imported := imported_runs(sources[0].study):
+        merge(workspace, results, on_progress, Publication({}, shown=lambda spec: spec, run_ids=imported))
+        portable.contents[f"{_RESULTS}/runs/"] = "the model files of the imported runs"
     with chdir(folder):  # Messages and commands then have no path of this machine.
         stored, restated, exported = stored_runs(workspace), {}, dict[str, ModelSpec]()
         for source in sources:
             purpose, rows = source.requests[-1].purpose, [row.model for row in source.study.tables[0].rows]
-            study = load_study(argument, candidates={"screen": [], "confirm": rows}.get(purpose))
+            study = load_study(argument, results, candidates={"screen": [], "confirm": rows}.get(purpose))
             exported |= study.models
             for saved in (saved for saved in requests.values() if saved.request.purpose == purpose):
                 ids = stored.bind(_restated(saved.request, source.study, argument)).runs
@@ -111,6 +115,8 @@ def _write(
 
         def with_exported_code(spec: RunSpec) -> RunSpec:
             """Give a run the code that the folder holds anyway. It may have been trained under other names."""
+            if spec.id in imported:
+                return spec
             today = exported.get(runs[spec.id].model.name)
             changes = today and {"name": today.name, "custom": today.custom}
             return (
@@ -124,6 +130,8 @@ def _write(
             raise UserError(f"Nothing was exported, since some files are damaged:{indented(damage, 10)}")
         if with_weights:
             _add_inputs(workspace, results, models)
+            if forks := sorted({model.fork.fork_name for model in models if model.fork and model.imported}):
+                portable.contents[f"{_RESULTS}/reads/"] = f"the whole of each imported run's fork: {listed(forks)}"
         _require_same_numbers(experiments, list_experiments(results))
         write_report(results, figures=False, on_progress=on_progress)
     results.report.rename(folder / _TABLES)
@@ -222,11 +230,11 @@ def _readme(
     scoring = ["rsrepro", "eval", run.id, "--dataset", split.name, "--protocol", first.protocol]
     scoring += ["--subset", "test"] * bool(split.test_images)
     to_score = ["rsrepro report --no-figures", *(split_command(each, _RESULTS) for each in splits), shlex.join(scoring)]
-    training = (command for each in reversed(experiments) for command in _training(each, study))
+    training = [command for each in reversed(experiments) for command in _training(each, study)]
     to_train = [*(split_command(each, _AGAIN) for each in splits), *training, "rsrepro report --no-figures"]
     files = "".join(f"| `{path}` | {what} |\n" for path, what in portable.contents.items())
     datasets, ids = listed(dict.fromkeys(each.dataset for each in splits)), listed(each.id for each in splits)
-    return f"""# {first.study.title}
+    to_read = f"""# {first.study.title}
 
 rsrepro {version("rsrepro")} wrote this folder. Run the commands below inside it. It holds no images or labels, so for
 `PATH` give the place of your own copy of {datasets}.
@@ -244,7 +252,10 @@ data, and must print the id {ids}. `eval` scores a run's stored detections again
 `runs` lists the other runs' ids. None of this runs the study's code.
 
 {commands(_RESULTS, [*to_score, "rsrepro runs"])}
-
+"""
+    if not training:
+        return to_read
+    return f"""{to_read}
 ## Train it again
 
 This runs the study's code, so read that first.
@@ -265,6 +276,8 @@ def _needs(experiments: Sequence[Experiment], portable: PortableStudy, with_weig
     read = (variable for model in models if model.observed for variable in model.observed.variables.items())
     if variables := sorted({name for name, value in read if value}):
         yield f"The code reads these environment variables, whose values are not included: {listed(variables)}."
+    if any(model.imported for model in models):
+        yield "Imported rows were trained by Ultralytics' own trainer. They can be scored again here, but not trained."
     if portable.weights and not with_weights:
         place, original = portable.weights
         yield f"Before you start, put the pretrained weights at `{place}`. Their SHA-256 is {file_sha256(original)}."
@@ -278,7 +291,7 @@ def _training(experiment: Experiment, study: str) -> Iterator[str]:
         for (model, its_dataset), row in experiment.rows.items():
             # A model file that only the command line named is no part of the study, and was not exported.
             is_exported = all(part in experiment.study.custom for part in experiment.models[model].custom)
-            if its_dataset == dataset and row.finished_seeds and is_exported:
+            if its_dataset == dataset and row.finished_seeds and is_exported and not experiment.models[model].imported:
                 by_seeds.setdefault(tuple(row.finished_seeds), []).append(model)
         for seeds, models in [((), [])] if experiment.purpose == "screen" else by_seeds.items():
             words = {"test": ["ablate"], "confirm": ["ablate", "--confirm"], "screen": ["screen"]}[experiment.purpose]

@@ -3,12 +3,14 @@
 from collections import defaultdict
 from collections.abc import Callable
 
+from rsrepro.catalog.spec import ForkYaml, UserYaml
 from rsrepro.errors import UserError
 from rsrepro.reports.gather import list_experiments
 from rsrepro.reports.sources import StudySource, list_studies
 from rsrepro.runs.clean import Cleaning, plan_cleaning, remove
 from rsrepro.runs.folder import list_runs
 from rsrepro.runs.requests import SavedRequest, list_saved_requests, named_runs, read_request, request_files
+from rsrepro.studies.study import Study
 from rsrepro.utils import listed
 from rsrepro.workspace import Workspace
 
@@ -25,6 +27,12 @@ def find_study(workspace: Workspace, text: str) -> tuple[list[StudySource], dict
     keys = {(each.asked_at, each.request.paper) for each in saved if id(each.request) in own}
     stored = {path.stem: read_request(path) for path in request_files(workspace)}
     return found, {stem: each for stem, each in stored.items() if (each.asked_at, each.request.paper) in keys}
+
+
+def imported_runs(study: Study) -> set[str]:
+    """Return the ids that a study lists under `imported`. It cannot be read without them, even those in no row."""
+    origins = (part.imported for part in study.custom if isinstance(part, UserYaml | ForkYaml))
+    return {run.id for origin in origins if origin for run in origin.runs}
 
 
 def clean(
@@ -53,7 +61,7 @@ def _users(workspace: Workspace) -> tuple[dict[str, set[str]], set[str]]:
     """Return the studies that use each run, in any of their versions, and the runs whose weights they start from."""
     users, starts = defaultdict(set), set()
     for source in list_studies(workspace, list_saved_requests(workspace)):
-        for run_id in named_runs(workspace, source.requests):
+        for run_id in named_runs(workspace, source.requests) | imported_runs(source.study):
             users[run_id].add(source.study.name)
         for study in (source.study, *(request.study for request in source.requests)):
             starts |= {model.weights.file_name.partition("/")[0] for model in study.models.values() if model.weights}

@@ -22,7 +22,8 @@ SUBSETS: tuple[Subset, ...] = ("train", "val", "test")
 SUBSET_WORDS: dict[Subset, str] = {"train": "training", "val": "validation", "test": "test"}
 
 INFO_FILE = "info.json"
-GROUPS_FILE = "groups.csv"
+GROUPS_FILE = "groups.csv"  # The user's own.
+SCENES_FILE = "scenes.txt"  # All groups, for a workspace that gets the lists without the labels.
 GROUPING = 2  # Raise it when images are grouped by new evidence, so that `split` checks the splits that exist.
 NEAR_RATIO = 0.05  # A subset may miss its size by this share of it, and the split still goes by its ratio.
 

@@ -24,7 +24,16 @@ from rsrepro.splits.division import ClassBalance, Division, Options, balanced, r
 from rsrepro.splits.features import ImageFile
 from rsrepro.splits.given import numbered_groups, read_groups, read_lists
 from rsrepro.splits.groups import equal_keys, group_numbers, in_earlier_subset, same_bytes
-from rsrepro.splits.info import GROUPING, GROUPS_FILE, Overlap, SplitInfo, check_name, current_info, default_name
+from rsrepro.splits.info import (
+    GROUPING,
+    GROUPS_FILE,
+    SCENES_FILE,
+    Overlap,
+    SplitInfo,
+    check_name,
+    current_info,
+    default_name,
+)
 from rsrepro.splits.matching import Match
 from rsrepro.splits.names import same_source
 from rsrepro.splits.overlap import Evidence, find_overlap
@@ -36,7 +45,7 @@ from rsrepro.splits.store import (
     PAIRS_FILE,
     Location,
     follow_dataset,
-    has_labels,
+    list_files,
     load_split,
     save_split,
 )
@@ -166,23 +175,26 @@ class _Maker:
             return None
         if folds != options.folds or len(listed) < len(self.samples):
             return None
-        stored = Evidence(self.samples)
-        with suppress(UserError):  # A workspace of results has no labels, and so no groups.
-            split = load_split(self.workspace, earlier.each_fold[0].id)
-            subsets = split.subsets.items()
-            groups = {
-                (each.scene or each).sha256: (name, split.groups[each]) for name, side in subsets for each in side
-            }
-            stored = Evidence(self.samples, equal_keys(groups.get(sample.sha256, sample) for sample in self.samples))
+        stored = self._stored_groups(earlier) or self._evidence
         division = replace(self._start(stored), subset_numbers=np.array([listed[sample] for sample in self.samples]))
         if [split.info.id for split in self._splits(division)] != [fold.id for fold in earlier.each_fold]:
             return None
         if earlier.grouping != GROUPING and not self._holds_today(division):
             return None
-        if not has_labels(self.workspace, earlier.each_fold[0].id):
-            division = replace(self._start(self._evidence), subset_numbers=division.subset_numbers)
         splits = zip(self._splits(division), earlier.each_fold, strict=True)
         return division, [replace(split, info=info) for split, info in splits]
+
+    def _stored_groups(self, earlier: SplitInfo) -> Evidence | None:
+        """Return a stored split's groups, from its labels or else from its lists."""
+        with suppress(UserError):
+            split = load_split(self.workspace, earlier.each_fold[0].id)
+            sides = split.subsets.items()
+            groups = {(each.scene or each).sha256: (name, split.groups[each]) for name, side in sides for each in side}
+            return Evidence(self.samples, equal_keys(groups.get(sample.sha256, sample) for sample in self.samples))
+        with suppress(UserError):
+            scenes = read_groups(self.data, self.workspace.splits / self.name / SCENES_FILE)
+            return Evidence(self.samples, equal_keys(scenes.get(sample.path, sample) for sample in self.samples))
+        return None
 
     def _holds_today(self, division: Division) -> bool:
         """Tell whether a split of an earlier release has the groups that we find today, but for borderline pairs."""
@@ -259,6 +271,10 @@ class _Maker:
         )
         trained = [ImageFile(sample, folds[0].root, data.pixels, self.workspace.cache) for sample in folds[0].samples]
         files = {BOXES_FILE: sheets.draw_boxes(trained, data.classes)}
+        if SCENES_FILE in list_files(info):
+            files[SCENES_FILE] = numbered_groups(
+                {x.path: str(n) for x, n in zip(self.samples, division.scenes, strict=True)}
+            )
         if self.own_groups:
             files[GROUPS_FILE] = numbered_groups(self.own_groups)
         # The stored groups do not say which pairs formed them, so a split that is kept also keeps those files.

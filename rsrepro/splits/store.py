@@ -29,6 +29,7 @@ from rsrepro.splits.groups import group_numbers, same_bytes
 from rsrepro.splits.info import (
     GROUPS_FILE,
     INFO_FILE,
+    SCENES_FILE,
     SUBSETS,
     SplitInfo,
     content_folder,
@@ -133,7 +134,7 @@ def save_split(
 def list_files(info: SplitInfo) -> list[str]:
     """Name a split's lists of images, relative to the folder of its name."""
     lists = [str(PurePosixPath(fold_folder(fold), f"{name}.txt")) for fold in info.each_fold for name in fold.sizes]
-    return [*lists, GROUPS_FILE] if info.groups_id else lists
+    return lists + [GROUPS_FILE] * bool(info.groups_id) + [SCENES_FILE] * (info.grouped and info.grouping > 1)
 
 
 def follow_dataset(workspace: Workspace, dataset: Dataset) -> None:

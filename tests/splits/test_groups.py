@@ -149,7 +149,9 @@ def test_a_split_travels_to_a_machine_that_finds_other_groups(
     links = [list(range(start, start + 3)) for start in range(0, 18, 3)]
     monkeypatch.setattr(make, "find_overlap", lambda images, *_, **__: Evidence([i.sample for i in images], links))
     assert make_split(target, "mine", moved, folds=folds).info == info
-    verify_content(target, load_split(target, info.for_seed(0).id))
+    ours, theirs = (load_split(each, info.for_seed(0).id) for each in (workspace, target))
+    verify_content(target, theirs)
+    assert theirs.scene_numbers("train").tolist() == ours.scene_numbers("train").tolist()
     assert make_split(target, "mine", moved, folds=folds, name="anew").info.id != info.id
 
 

@@ -95,7 +95,7 @@ def test_a_results_only_copy_holds_no_labels_or_locations(tmp_path, workspace, s
     copy_split(workspace, target, split.info.id, results_only=True)
     assert list_splits(target) == [split_info(target, split.info.id)] == [split.info]
     files = [path for path in target.splits.rglob("*") if path.is_file()]
-    assert {file.name for file in files} == {"info.json", "train.txt", "val.txt"}
+    assert {file.name for file in files} == {"info.json", "train.txt", "val.txt", "scenes.txt"}
     assert not any(tmp_path.name in file.read_text() for file in files)
     with pytest.raises(UserError, match="not its labels"):
         load_split(target, split.info.id)
