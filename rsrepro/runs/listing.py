@@ -48,7 +48,7 @@ def list_runs(
     if sort not in get_args(Order):
         raise UserError(unknown("order", sort, get_args(Order)))
     uses, splits = _uses(workspace), _split_names(workspace)
-    folders = sorted(workspace.runs.glob("[0-9a-f]" * 16))
+    folders = sorted(workspace.runs.glob("[0-9a-f]" * 16), key=str)
     runs = [run for folder in folders if (run := _read(folder, uses.get(folder.name, []), splits))]
     if study is not None:
         names = {use.study for each in uses.values() for use in each}
