@@ -70,8 +70,10 @@ def _test_image(workspace: Workspace, spec: RunSpec) -> Tensor:
 
 
 def _notes(detector: Detector, info: SplitInfo, kind: ExportFormat) -> Iterator[str]:
-    if info.pixels:
-        yield f"The model was trained on images read with {info.pixels}. Convert yours to 8-bit RGB in the same way."
+    if info.pixels and info.pixels.bands:
+        yield "The model takes the bands {}, {} and {} as red, green and blue.".format(*info.pixels.bands)
+    if info.pixels and info.pixels.white:
+        yield f"The model takes 8-bit images. Scale yours so that {info.pixels.white:g} becomes white."
     if detector.max_det != MAX_DETECTIONS:
         yield f"The run keeps {detector.max_det:,} detections in an image. Give Ultralytics max_det={detector.max_det}."
     if kind == "pt" and "DETR" in type(detector.numbered_layers()[-1].module).__name__.upper():

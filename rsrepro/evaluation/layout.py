@@ -47,13 +47,14 @@ class InStockLayout(nn.Module):
         detector, size_hw = self.detector, (images.shape[2], images.shape[3])
         outputs = detector(images)
         if is_end_to_end(detector):
-            if isinstance(detector, YoloDetector):  # A user's head may choose its rows itself.
+            if isinstance(detector, YoloDetector) and detector.has_own_head:  # It may choose its rows itself.
                 rows = detector.select(outputs, size_hw)
             else:
                 boxes, scores = detector.decode(outputs, size_hw)
                 confidences, pairs = scores.flatten(1).topk(min(detector.max_det, scores.shape[1:].numel()))
-                boxes = boxes.gather(1, (pairs // scores.shape[2])[..., None].expand(-1, -1, boxes.shape[2]))
-                rows = torch.cat([boxes, confidences[..., None], (pairs % scores.shape[2])[..., None].float()], 2)
+                anchors = pairs.div(scores.shape[2], rounding_mode="trunc")  # OpenCV cannot run `//` and `%`.
+                class_ids = (pairs - anchors * scores.shape[2]).float()
+                rows = torch.cat([boxes[:, anchors[0]], confidences[..., None], class_ids[..., None]], 2)
             return torch.cat([rows[..., :4], rows[..., -2:], rows[..., 4:5]], 2) if detector.oriented else rows
         boxes, scores = detector.decode(outputs, size_hw)
         if detector.oriented:

@@ -101,8 +101,8 @@ class YoloDetector(DenseDetector):
         self.oriented = inherits(type(head), "OBB")
         self.end2end = getattr(head, "one2one_cv2", None) is not None or bool(getattr(head, "end2end", False))
         self._branch_outputs = ("boxes", "scores", "angle") if self.oriented else ("boxes", "scores")
-        self._own_head = not any(_works_as(head, stock) for stock in STOCK_HEADS)
-        if self._own_head:
+        self.has_own_head = not any(_works_as(head, stock) for stock in STOCK_HEADS)
+        if self.has_own_head:
             head.dynamic = True  # Its cached anchors would stay behind when it moves to another device.
         if self.end2end:
             head.end2end = True
@@ -117,7 +117,7 @@ class YoloDetector(DenseDetector):
 
     def forward(self, images: Tensor) -> list[Tensor]:
         maps = self.body(images)
-        if self._own_head:
+        if self.has_own_head:
             return self._run_own_head(list(maps))
         # A stock head's `forward` would transpose every map, and decode in evaluation mode.
         outputs = [] if self.head.cv2 is None else self._run_branch(self.head.one2many, maps)
