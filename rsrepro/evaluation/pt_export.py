@@ -87,7 +87,7 @@ def _pickling_as_released(prefix: str) -> Any:
             self.write(pickle.GLOBAL + line.encode())  # type: ignore[attr-defined]
             return self.memoize(obj)  # type: ignore[attr-defined]
 
-        dispatch: ClassVar = pickle._Pickler.dispatch | {FunctionType: save_global}
+        dispatch: ClassVar[dict[type, Any]] = {**pickle._Pickler.dispatch, FunctionType: save_global}
 
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
