@@ -70,13 +70,13 @@ def outlook(
     more_images = replace(noise, of_sample=noise.of_sample / 2, scenes=2 * noise.scenes)
     options = {
         "more seeds": (f"{2 * seeds} seeds", noise.smallest_gain(2 * seeds, tests, next_look)),
-        "more images": ("twice the scored images", more_images.smallest_gain(seeds, tests)),
+        "more images": ("twice the scored images", more_images.smallest_gain(seeds, tests, look)),
     }
     if not split.folds and not split.test_images:  # Folds would all score the same test images.
         scale = _FOLDS * split.val_images / (split.train_images + split.val_images)
         folded = replace(noise, of_sample=noise.of_sample * scale, folds=_FOLDS)
         runs = _FOLDS * max(math.ceil(seeds / _FOLDS), 2)
-        options["folds"] = (f"{_FOLDS} folds and {runs} seeds", folded.smallest_gain(runs, tests))
+        options["folds"] = (f"{_FOLDS} folds and {runs} seeds", folded.smallest_gain(runs, tests, look))
     order = sorted(options, key=lambda name: options[name][1])
     figures = listed(f"{_points(options[name][1])} with {options[name][0]}" for name in order)
     advice = f"{order[0].capitalize()} would help most: it would be {figures}."
@@ -101,6 +101,8 @@ def what_it_can_find(workspace: Workspace, request: Request) -> list[str]:
         found_now = outlook(noise, split, seeds, tests, look, look)
         start = "An answer needs five seeds. " if len(request.seeds) < seeds else ""
         among = f", as one of {tests} changes tried" if tests > 1 else ""
+        if look < 1:
+            among += ", at the stricter level for seeds that are added later"
         sentences.append(
             f"{start}On {split.name}, {seeds} seeds would probably find a gain of {found_now.points} points of "
             f"mAP50{among}, judging by {counted(runs, 'finished run')}. "

@@ -211,4 +211,6 @@ def test_a_dry_run_says_what_a_study_can_find_once_there_are_runs_of_its_recipe(
     assert points in undecided.advice and points in said("modules: [se]")
     assert undecided.needs == "more seeds" and "More seeds would help most" in said("modules: [se]")
     assert "as one of 4 changes" in said(f"modules: {MODULES}\ndesign: one-at-a-time")
+    added = said("modules: [se]", seeds=10)
+    assert "stricter level" in added and "More seeds would help most" in added  # Here the images add no noise.
     assert not said("modules: [se]", settings={"epochs": 2})
