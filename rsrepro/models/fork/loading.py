@@ -42,6 +42,7 @@ _UTILITIES = re.compile(
     r"ultralytics(\.cfg|\.utils(\.(checks|downloads|files|patches|plotting|torch_utils|git|cpu|tqdm))?)?"
 )
 _copies = count()
+_registries: dict[int, object] = {}  # Of libraries such as mmengine, which refuse to register a name twice.
 
 
 def packed_source(part: ForkYaml) -> bytes:
@@ -61,6 +62,7 @@ def load_fork(part: ForkYaml) -> "ForkCopy":
     folder, name = _unpacked(packed_source(part), part.package), part.fork_name
     missing: dict[str, str] = {}  # What the fork imports, and the package whose absence makes that fail.
     while True:
+        _clear_registries()
         fork = ForkCopy(folder, name, set(missing))
         try:
             with fork.blamed(f"The fork {name} cannot be imported"), forked_generators(), contained():
@@ -183,9 +185,19 @@ class ForkCopy(MetaPathFinder, Loader):
                 if lacking not in sys.modules or lacking in _COMPILED:
                     vars(error)["needed_for"] = {parts[0]: lacking}
                 raise
+            given = (vars(module).get(each) for each in fromlist or ())
+            _registries.update({id(each): each for each in given if type(each).__name__ == "Registry"})
         if self.is_loaded and locals is not globals:
             self.late_imports += [vars(module).get(each) for each in fromlist or ()]
         return self._importlib if module is importlib else module
+
+
+def _clear_registries() -> None:
+    """Take out what earlier copies have registered. Their models have been built."""
+    for table in (value for registry in _registries.values() for value in vars(registry).values()):
+        for name, value in list(table.items()) if isinstance(table, dict) else ():
+            if str(getattr(value, "__module__", "")).startswith(PREFIX):
+                del table[name]
 
 
 def _absent(fork: ForkCopy, name: str, reason: str) -> Any:

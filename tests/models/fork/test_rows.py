@@ -1,5 +1,6 @@
 """What a fork's row is built from, what its id covers, and what its code may not do."""
 
+import json
 import os
 import shutil
 import socket
@@ -223,6 +224,21 @@ def test_a_forks_modules_are_found_wherever_its_author_has_them(package):
     append(package / "nn/extra.py", "assert importlib.import_module('ultralytics.nn.modules').Conv is Conv")
     built()
     assert not {"beside", "in_nn"} & set(sys.modules)
+
+
+def test_a_block_can_register_itself_with_a_library_in_every_copy(package, monkeypatch):
+    class Registry:
+        def __init__(self):
+            self.classes = {}
+
+        def register(self, kind):
+            assert kind.__name__ not in self.classes
+            return self.classes.setdefault(kind.__name__, kind)
+
+    monkeypatch.setattr(json, "BLOCKS", Registry(), raising=False)
+    edit(package / "nn/extra.py", "class Mixer", "from json import BLOCKS\n@BLOCKS.register\nclass Mixer")
+    first, second = (type(built().model.model[4]) for _ in range(2))
+    assert first is not second is json.BLOCKS.classes["Mixer"]
 
 
 def test_a_compiled_package_is_needed_only_by_the_rows_that_use_it(package):
