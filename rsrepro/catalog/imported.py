@@ -26,6 +26,7 @@ class Imported(Record):
     recipe: dict[str, bool | int | float | str]  # Those of them that our `Recipe` can hold.
     classes: tuple[str, ...]  # The split's, in the order of the network's outputs.
     seen_images: int | None  # The scored images that it trained on, beyond the split's own overlap. None if unknown.
+    stretches_images: bool = False  # RT-DETR's trainer does, where the others pad.
     runs: tuple[ImportedRun, ...] = ()  # A row's.
     number: int = 0  # Tells apart rows whose networks and settings are equal, as after an edit to a fork's loss.
 

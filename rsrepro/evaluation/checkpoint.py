@@ -26,7 +26,7 @@ from rsrepro.models.pt_file import read_pt_file
 from rsrepro.records import digest
 from rsrepro.studies.recipe import Recipe
 
-_HEADS = ("Detect", "v10Detect", "OBB", "OBB26")
+_HEADS = ("Detect", "v10Detect", "OBB", "OBB26", "RTDETRDecoder")
 # Parsers run a YAML's activation as Python, and some run its names and arguments too.
 _ACTIVATION = re.compile(r"(torch\.)?nn\.\w+\((\s*(\w+\s*=\s*)?([-\d.e]+|True|False)\s*,?)*\)")
 _PLAIN_TEXT = re.compile(r"[\w.+-]*")
@@ -57,8 +57,7 @@ class Checkpoint:
         self._file_name = re.split(r"[/\\]", str(config.get("yaml_file") or "model.yaml"))[-1]
         self._config = self._checked(config)
         head = self._config["head"][-1][2]
-        if "DETR" in head.upper():
-            raise UserError(f"{path} is an RT-DETR, whose trainer stretches images that we would pad.")
+        self.stretches_images = bool(self.notes.get("stretches_images", "DETR" in head.upper()))  # Our exports say.
         if re.search("Segment|Pose|Classify|World|YOLOE|Depth", head):
             raise UserError(f"{path} ends in {head}, and only plain and oriented detectors can be scored.")
         self.oriented = "OBB" in head.upper()
@@ -86,6 +85,7 @@ class Checkpoint:
                 with forked_generators():
                     detector = build_detector(spec, len(self.classes), self.recipe)
                 self.load_into(detector)
+                vars(detector)["stretches_images"] = self.stretches_images
                 return part, detector.eval()
             except UserError as fault:
                 faults.append(fault)
@@ -96,7 +96,7 @@ class Checkpoint:
         layers = nn.Sequential(*(layer.module for layer in detector.numbered_layers()))
         head: Any = layers[-1]
         is_stock = type(head).__module__.startswith("ultralytics.")
-        if is_stock and head.end2end and f"{len(layers) - 1}.cv2.0.2.weight" not in self._tensors:
+        if is_stock and getattr(head, "end2end", False) and f"{len(layers) - 1}.cv2.0.2.weight" not in self._tensors:
             head.fuse()  # As `export --pt` leaves it.
         ours = {name: each.shape for name, each in layers.state_dict().items()}
         theirs = {name: getattr(each, "shape", None) for name, each in self._tensors.items()}

@@ -11,6 +11,7 @@ import numpy as np
 
 from rsrepro.catalog.fork import fork_package
 from rsrepro.catalog.spec import Weights
+from rsrepro.datasets.images import read_image
 from rsrepro.errors import UserError
 from rsrepro.evaluation.results_file import read_coco_results
 from rsrepro.files import file_sha256
@@ -103,7 +104,7 @@ def evaluate_checkpoint(
         notes.append("Its training images were not found, so it is not known whether these were among them.")
     elif seen:
         notes.append(_leak_note(seen, len(split.subsets[subset])))
-    if is_end_to_end(detector):
+    if is_end_to_end(detector) and not checkpoint.stretches_images:
         notes.append("It is scored with its branch that needs no NMS, as Ultralytics does with nms=False.")
     detections = replace(detections, class_ids=class_ids[detections.class_ids])
     return _evaluation(f"{path}, at {recipe.imgsz} px", detections, split, subset, protocol, notes)
@@ -153,12 +154,22 @@ def detect_subset(
     import torch
 
     from rsrepro.launch.resources import working_gpu
+    from rsrepro.models.detector import place
+    from rsrepro.models.inference import detect_images, stretches
     from rsrepro.training.validation import detect_samples
 
     gpu = working_gpu(device_name)
     device = torch.device(gpu.device if gpu else "cpu")
     recipe = recipe if gpu and gpu.has_half_precision else changed(recipe, {"amp": False})
-    return detect_samples(detector, split.root, split.subsets[subset], recipe, split.info.pixels, device, on_progress)
+    samples, pixels = split.subsets[subset], split.info.pixels
+    if not stretches(detector):
+        return detect_samples(detector, split.root, samples, recipe, pixels, device, on_progress)
+    detector, rows = place(detector, device).eval(), []
+    for start in range(0, len(samples), recipe.batch):
+        images = [read_image(split.root / sample.path, pixels) for sample in samples[start : start + recipe.batch]]
+        rows += detect_images(detector, images, recipe.imgsz)
+        on_progress("Detecting", len(rows), len(samples))
+    return Detections.from_rows(rows)
 
 
 def _load(workspace: Workspace, info: SplitInfo, subset: ScoredSubset) -> Split:

@@ -17,7 +17,7 @@ from rsrepro.evaluation.predict import load_run
 from rsrepro.evaluation.pt_export import pt_file
 from rsrepro.metrics.scores import ScoringProtocol
 from rsrepro.models.detector import Detector
-from rsrepro.models.inference import LetterboxParams, letterbox, network_input, resize
+from rsrepro.models.inference import LetterboxParams, letterbox, network_input, resize, stretches
 from rsrepro.runs.find import describe_run
 from rsrepro.splits.info import SplitInfo, split_info
 from rsrepro.studies.request import RunSpec
@@ -51,6 +51,8 @@ def export_run(
     outputs.check([path])
     detector, description = load_run(workspace, spec, protocol), describe_run(workspace, spec)
     image, classes = _test_image(workspace, spec), run_classes(workspace, spec)
+    if kind == "onnx" and stretches(detector):
+        raise UserError("This RT-DETR takes stretched images. Export it with --pt, and let Ultralytics convert that.")
     if kind == "onnx":
         content, errors = onnx_file(detector, classes, description, image)
     else:
@@ -76,6 +78,8 @@ def _notes(detector: Detector, info: SplitInfo, kind: ExportFormat) -> Iterator[
         yield f"The model takes 8-bit images. Scale yours so that {info.pixels.white:g} becomes white."
     if detector.max_det != MAX_DETECTIONS:
         yield f"The run keeps {detector.max_det:,} detections in an image. Give Ultralytics max_det={detector.max_det}."
+    if stretches(detector):
+        return
     if kind == "pt" and "DETR" in type(detector.numbered_layers()[-1].module).__name__.upper():
         yield "Ultralytics stretches RT-DETR's images to a square, and this run padded them. The ONNX file pads."
     elif kind == "pt" and is_end_to_end(detector) and hasattr(detector, "fork"):

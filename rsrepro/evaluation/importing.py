@@ -159,6 +159,7 @@ class _Importer:
             recipe=recipe.model_dump(),
             classes=tuple(split.info.classes[index] for index in class_ids),
             seen_images=seen,
+            stretches_images=last.stretches_images,
         )
         data_name = f"{len(trained):,} images, {digest(trained)[:4]}" if trained else str(source.arguments.get("data"))
         origin = origin.model_copy(update={"settings": origin.settings | {"data": data_name}})

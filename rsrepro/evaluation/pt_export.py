@@ -28,6 +28,7 @@ from rsrepro.models.detector import Detector
 from rsrepro.models.detr import DetrDetector
 from rsrepro.models.fork.detector import ForkDetector
 from rsrepro.models.graph import IMAGES, LayerGraph, YamlRow
+from rsrepro.models.inference import stretches
 from rsrepro.models.isolation import forked_generators
 from rsrepro.models.size import measure_layers
 from rsrepro.utils import GREY
@@ -46,6 +47,7 @@ def pt_file(
     settings = {"task": "obb" if detector.oriented else "detect", "imgsz": image.shape[2]}
     network.names, network.task, network.args = dict(enumerate(classes)), settings["task"], settings
     checkpoint = {"model": network, "train_args": settings, "epoch": -1, "version": ULTRALYTICS_VERSION, "run": run}
+    checkpoint["stretches_images"] = stretches(detector)
     torch.save(checkpoint, content := io.BytesIO(), pickle_module=pickling)
     loaded = torch.load(io.BytesIO(content.getvalue()), pickle_module=pickling, weights_only=False)["model"]
     if isinstance(detector, ForkDetector):

@@ -99,15 +99,14 @@ class TrainerFolder:
     def _rows(self) -> list[dict[str, float]]:
         """Read results.csv. A resumed run may have written an epoch twice, and the later line counts."""
         try:
-            text = (self.path / "results.csv").read_text("utf-8-sig")
-            lines = [{key.strip(): float(x) for key, x in line.items()} for line in csv.DictReader(io.StringIO(text))]
-            by_epoch = {line["epoch"]: line for line in lines}
-        except FileNotFoundError:
-            raise UserError("It has no results.csv.") from None
-        except (OSError, ValueError, TypeError, KeyError, AttributeError, csv.Error) as error:
-            raise UserError(f"Its results.csv is damaged ({error}).") from error
-        if not by_epoch:
-            raise UserError("Its results.csv has no epoch.")
+            text = (self.path / "results.csv").read_text("utf-8-sig", "replace")
+            lines = csv.DictReader(io.StringIO(text))
+            rows = [{str(key).strip(): _number(cell) for key, cell in line.items()} for line in lines]
+        except (OSError, csv.Error) as error:
+            raise UserError(f"Its results.csv cannot be read: {getattr(error, 'strerror', error)}.") from error
+        by_epoch = {row["epoch"]: row for row in rows if math.isfinite(row.get("epoch", math.nan))}
+        if not by_epoch or not all(f"metrics/{name}(B)" in rows[0] for name in _SCORES.values()):
+            raise UserError("Its results.csv lacks the lines or the comma-separated columns that Ultralytics writes.")
         return [by_epoch[epoch] for epoch in sorted(by_epoch)]
 
     @property
@@ -142,5 +141,11 @@ class TrainerFolder:
         """Find the epoch whose scores best.pt holds. Releases differ in how they choose it."""
         metrics, key = best.notes.get("train_metrics"), "metrics/mAP50-95(B)"
         wanted = metrics.get(key) if isinstance(metrics, dict) else None
-        gaps = [abs(row.get(key, 0) - (wanted if isinstance(wanted, float) else 1)) for row in self._rows]
-        return max(range(len(gaps)), key=lambda index: (-gaps[index], index)) + 1
+        gaps = [abs(row[key] - (wanted if isinstance(wanted, float) else 1)) for row in self._rows]
+        return max((-gap if math.isfinite(gap) else -math.inf, epoch) for epoch, gap in enumerate(gaps, 1))[1]
+
+
+def _number(cell: Any) -> float:
+    with suppress(TypeError, ValueError):
+        return float(cell)
+    return math.nan

@@ -77,7 +77,9 @@ def build_detector(spec: ModelSpec, num_classes: int, recipe: Recipe) -> Detecto
         # A control of format 1 or 2 stored no widths, and must get those that it had.
         widths = spec.observed.widths if spec.observed else control_widths(spec, num_classes, recipe, own_merges=False)
         detector = _build_from_yaml(spec, num_classes, recipe, widths)
-    if recipe.freeze:
+    if spec.imported:
+        vars(detector)["stretches_images"] = spec.imported.stretches_images
+    elif recipe.freeze:
         freeze(detector, recipe.freeze, spec.name)
     return detector
 

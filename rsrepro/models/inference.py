@@ -79,10 +79,13 @@ def network_input(pixels: Tensor, device: torch.device) -> Tensor:
 
 
 def prepare_images(
-    images_bgr: Sequence[NDArray], imgsz: int, device: torch.device
+    images_bgr: Sequence[NDArray], imgsz: int, device: torch.device, stretch: bool = False
 ) -> tuple[Tensor, list[LetterboxParams]]:
     """Resize and pad images. Return the network's (batch, 3, height, width) input, and where each image lies in it."""
-    sizes_hw = [image.shape[:2] for image in images_bgr]
+    sizes_hw, square = [image.shape[:2] for image in images_bgr], (imgsz, imgsz)
+    if stretch:
+        params = [LetterboxParams(size_hw, square, 0, 0) for size_hw in sizes_hw]
+        return network_input(letterbox([cv2.resize(x, square) for x in images_bgr], params, square), device), params
     canvas_hw = canvas_size(sizes_hw, imgsz)
     params = [LetterboxParams.centred(size_hw, imgsz, canvas_hw) for size_hw in sizes_hw]
     pixels = letterbox([resize(image, imgsz) for image in images_bgr], params, canvas_hw)
@@ -108,8 +111,13 @@ def detect_images(detector: Detector, images_bgr: Sequence[NDArray], imgsz: int)
         For each image, (n, 6) rows of x1, y1, x2, y2, confidence and class, or (n, 7) rows for oriented boxes. They are
         in the image's own pixels, with the most confident first.
     """
-    inputs, params = prepare_images(images_bgr, imgsz, next(detector.parameters()).device)
+    inputs, params = prepare_images(images_bgr, imgsz, next(detector.parameters()).device, stretches(detector))
     return list(map(restore, detector.detect(detector(inputs), (inputs.shape[2], inputs.shape[3])), params))
+
+
+def stretches(detector: Detector) -> bool:
+    """Tell whether it takes images stretched to a square, as an RT-DETR from Ultralytics' own trainer does."""
+    return getattr(detector, "stretches_images", False)
 
 
 def deployed(detector: Detector, device: torch.device) -> Detector:

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -5,6 +6,7 @@ from torch import nn
 from rsrepro.errors import UserError
 from rsrepro.evaluation.checkpoint import Checkpoint
 from rsrepro.models._ultralytics import tasks
+from rsrepro.models.inference import detect_images
 from rsrepro.workspace import Workspace
 from tests.cli.invoking import rsrepro
 from tests.models.networks import images, settled
@@ -56,3 +58,16 @@ def test_eval_takes_a_checkpoint_with_the_splits_classes(tmp_path):
         saved(tmp_path, names=names)
         ending = rsrepro("eval", tmp_path / "best.pt", "--dataset=d", "--workspace", workspace.root)
         assert ending.code == code and text in " ".join(ending.output.split())
+
+
+def test_an_rt_detr_gets_stretched_images_as_in_ultralytics(tmp_path):
+    from ultralytics import YOLO
+
+    yaml = tiny_yaml(tmp_path, head="RTDETRDecoder, [nc, 32, 20, 4, 2, 1, 32]")
+    model = tasks.RTDETRDetectionModel(str(yaml), nc=2, verbose=False)
+    model.model[-1].dec_score_head[0].weight.data.normal_()
+    torch.save({"model": model, "train_args": {"imgsz": 64, "task": "detect"}}, tmp_path / "best.pt")
+    image = np.random.default_rng(0).integers(256, size=(40, 120, 3), dtype=np.uint8)
+    theirs = YOLO(tmp_path / "best.pt").predict(image, conf=0.001, device="cpu")[0].boxes.data[:5].numpy()
+    (ours,) = detect_images(Checkpoint(tmp_path / "best.pt").build()[1], [image], 64)
+    np.testing.assert_allclose(ours[:5], theirs.clip(0, (120, 40, 120, 40, 1, 1)), atol=0.01)
