@@ -1,7 +1,6 @@
 """Define `rsrepro report`, and print its answer on one screen."""
 
 import gc
-import os
 import textwrap
 import webbrowser
 from collections.abc import Iterator, Sequence
@@ -133,7 +132,9 @@ def _page(written: "Report") -> Path:
 
 
 def _shown(path: Path) -> str:
-    return min(os.path.relpath(path), str(path), key=len)
+    from rsrepro.reports.sources import shown_path  # It is too slow an import for --help.
+
+    return shown_path(path)
 
 
 def _all_lines(table: PrintedTable) -> Iterator[Text]:

@@ -1,11 +1,11 @@
 """Write the commands that would fill what an experiment lacks. They work in the folder where `report` was run."""
 
-import os
 import shlex
 from collections.abc import Iterable, Sequence
 
 from rsrepro.reports import formatting
 from rsrepro.reports.experiment import Experiment
+from rsrepro.reports.sources import shown_path
 from rsrepro.studies.plan import FIRST_SEED
 from rsrepro.studies.request import TRAINING_VERSION
 from rsrepro.studies.study import Study, Table
@@ -16,7 +16,7 @@ from rsrepro.workspace import default_workspace
 def command(experiment: Experiment, *words: str) -> str:
     """Write a command, with the workspace if that is not the usual one."""
     root = experiment.workspace.root
-    elsewhere = [] if root == default_workspace().expanduser().resolve() else ["--workspace", os.path.relpath(root)]
+    elsewhere = [] if root == default_workspace().expanduser().resolve() else ["--workspace", shown_path(root)]
     return shlex.join(["rsrepro", *words, *elsewhere])
 
 

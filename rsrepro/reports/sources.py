@@ -29,7 +29,7 @@ class StudySource:
     def argument(self) -> str:
         """Return what to give `--study` in the current folder. It is empty where nothing would work."""
         if self.file and not self.problem:
-            return os.path.relpath(self.file)
+            return shown_path(self.file)
         return self.study.name if self.study.name in PAPERS else ""
 
     def remember(self, workspace: Workspace) -> None:
@@ -46,6 +46,12 @@ class StudySource:
         if path.is_file() and text.lower() not in PAPERS:
             return self.file == path.resolve()
         return text.lower() == self.study.name.lower() or (self.file is None and study_name(path) == self.study.name)
+
+
+def shown_path(path: Path) -> str:
+    """Write a full path as seen from the current folder, unless that is longer."""
+    is_near = path.drive == Path.cwd().drive
+    return min(os.path.relpath(path), str(path), key=len) if is_near else str(path)
 
 
 def list_studies(workspace: Workspace, saved: Sequence[SavedRequest], named: str | None = None) -> list[StudySource]:
@@ -103,7 +109,7 @@ def _read(workspace: Workspace, requests: tuple[Request, ...], file: Path | None
         try:
             study = load_study(str(file or name), workspace, candidates=_candidates(workspace, requests, file or name))
         except UserError as error:
-            problem = str(error).replace(str(file), os.path.relpath(file)) if file else str(error)
+            problem = str(error).replace(str(file), shown_path(file)) if file else str(error)
     if problem or not (file or name in PAPERS):
         path = _remembered_path(workspace, name, requests[-1])
         with suppress(UserError):  # Another version wrote it.

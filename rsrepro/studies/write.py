@@ -95,7 +95,9 @@ def write_comparison(
         given = (*names, *content["code"], content["fork"], content["weights"])
         files = [word for word in given if Path(word).is_absolute()]
         if files or start or len(words) > 60:
-            name += "-" + digest([words, *(os.path.relpath(file, workspace.root) for file in files)])[:6]
+            root = workspace.root
+            paths = (os.path.relpath(file, root) if Path(file).drive == root.drive else file for file in files)
+            name += "-" + digest([words, *paths])[:6]
     path = workspace.studies / f"{name}.yaml"
     with suppress(UserError):  # The same comparison on another dataset adds a table.
         content["datasets"][:0] = load_study(str(path), workspace).datasets

@@ -109,7 +109,7 @@ def precision_recall_plot(labels: Sequence[str], panels: Mapping[str, Sequence[N
 def forest_plot(labels: Sequence[str], panels: Mapping[str, Sequence[Gain]], worthwhile: float) -> Figure:
     """Plot a panel per metric, with a gain for each label. Gains within ± `worthwhile` lie in a shaded band."""
     remarks = [gain.remark for gains in panels.values() for gain in gains]
-    is_wordy = max(map(len, labels)) + 2 * max(map(len, remarks)) > 70  # Side by side, the panels would be too narrow.
+    is_wordy = max(map(len, labels)) + 2 * max(map(len, remarks)) > 56  # Side by side, the panels would be too narrow.
     rows = len(panels) if is_wordy and len(labels) <= 16 else 1
     ours = "Ours" if any(gain.published is not None for gains in panels.values() for gain in gains) else "Gain"
     figure = style.canvas(0.4 + rows * (0.55 + 0.21 * len(labels)))
