@@ -11,6 +11,7 @@ from rsrepro.datasets.files import ReadLog
 from rsrepro.datasets.parts import SampleIndex, SubsetNumbers, listed_subsets
 from rsrepro.datasets.record import Dataset, Sample
 from rsrepro.errors import UserError
+from rsrepro.utils import counted
 
 _FORM = "Each line must hold an image and the name of its group, as in: 0001.jpg,flight-3"
 
@@ -57,7 +58,7 @@ def read_groups(data: Dataset, file: Path) -> dict[str, str]:
         elif len(paths) > 1:
             log.problem(file, f"{image} fits both {paths[0]} and {paths[1]}; give its path", f"line {line}")
         elif len(names) != 1:
-            log.problem(file, f"has {len(names) + 1} values. {_FORM}", f"line {line}")
+            log.problem(file, f"has {counted(len(names) + 1, 'value')}. {_FORM}", f"line {line}")
         elif groups.setdefault(paths[0], names[0]) != names[0]:
             log.problem(file, f"{image} is in another group too", f"line {line}")
     # A file may list more images than are labelled, or only some. With both at once, names are probably misspelt.

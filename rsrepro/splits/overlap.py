@@ -7,14 +7,13 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 
-import cv2
 import numpy as np
 from numpy.typing import NDArray
 
 from rsrepro.datasets.record import Sample
 from rsrepro.errors import UserError
 from rsrepro.records import digest
-from rsrepro.splits.features import SPAN, ImageFile
+from rsrepro.splits.features import ImageFile
 from rsrepro.splits.footprints import overlapping_footprints
 from rsrepro.splits.groups import Link, equal_keys, group_numbers, in_earlier_subset, same_bytes
 from rsrepro.splits.info import Subset
@@ -23,12 +22,11 @@ from rsrepro.splits.names import same_source
 from rsrepro.splits.sketches import describe, near_copies
 from rsrepro.splits.split import Split, take_fraction
 from rsrepro.splits.store import verify_content
-from rsrepro.splits.video import Clip, find_clips, moving_clips
+from rsrepro.splits.video import Clip, find_clips, is_fixed_camera, moving_clips
 from rsrepro.utils import OnProgress, silent
 from rsrepro.workspace import Workspace
 
 KNOWN_PAIRS = Path(__file__).with_name("known_pairs.json")
-_STILL_CAMERA_SHIFT = 0.02 * SPAN
 
 
 @dataclass(frozen=True)
@@ -99,21 +97,16 @@ def cut_clips(
     others = [clip for clip in evidence.clips if in_moving.isdisjoint(chain(*clip.frames))]
     evidence = replace(evidence, clips=[*others, *moving])
     groups = evidence.groups
-    clips = [clip for clip in evidence.clips if np.count_nonzero(groups == groups[clip.frames[0][0]]) > largest]
-
-    def with_cut(evidence: Evidence, clips: Sequence[Clip]) -> Evidence:
-        stretches = list(chain(*(clip.stretches(length) for clip in clips)))
-        return replace(evidence, stretches=stretches, cut=[list(chain(*clip.frames)) for clip in clips])
-
+    long = (clip for clip in evidence.clips if np.count_nonzero(groups == groups[clip.frames[0][0]]) > largest)
+    clips = [clip for clip in long if clip.is_named or not is_fixed_camera(images, clip)]
     if not clips:
         return evidence
+    stretches = list(chain(*(clip.stretches(length) for clip in clips)))
+    evidence = replace(evidence, stretches=stretches, cut=[list(chain(*clip.frames)) for clip in clips])
     at = _distinct(evidence.samples)
     with single_threaded_libraries():
-        found = matches_across([images[each] for each in at], with_cut(evidence, clips).groups[at], on_progress)
-    found = _at_positions(found, at)
-    still = {position for match in found if _is_still(match) for position in match[:2]}
-    clips = [clip for clip in clips if clip.is_named or np.mean([frame[0] in still for frame in clip.frames]) < 0.5]
-    return with_cut(replace(evidence, matches=[*evidence.matches, *found]), clips)
+        found = matches_across([images[each] for each in at], evidence.groups[at], on_progress)
+    return replace(evidence, matches=[*evidence.matches, *_at_positions(found, at)])
 
 
 def content_key(samples: Sequence[Sample]) -> str:
@@ -180,10 +173,3 @@ def _distinct(samples: Sequence[Sample]) -> list[int]:
 
 def _at_positions(matches: Sequence[Match], positions: Sequence[int]) -> list[Match]:
     return [Match(positions[first], positions[second], transform) for first, second, transform in matches]
-
-
-def _is_still(match: Match) -> bool:
-    points = np.array([[[0.25, 0.25], [0.75, 0.25], [0.5, 0.5]]]) * SPAN
-    if match.transform is None:
-        return False
-    return bool(np.abs(cv2.perspectiveTransform(points, match.transform) - points).max() < _STILL_CAMERA_SHIFT)

@@ -7,11 +7,12 @@ from itertools import chain, pairwise
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 
 from rsrepro.datasets.record import Sample
-from rsrepro.splits.features import Bytes, ImageFile
+from rsrepro.splits.features import SPAN, Bytes, ImageFile
 from rsrepro.splits.groups import Link
 from rsrepro.splits.matching import verify
 from rsrepro.splits.names import MAX_SCENE_SHARE, source_names
@@ -25,6 +26,8 @@ _LAST_NUMBER = re.compile(r"\d+(?=\D*$)")
 _OTHERS_COMPARED, _FRAMES_NEARBY = 200, 10
 # The share of far images that may be more like a frame than its neighbour is, and the neighbour's least correlation.
 _ALIKE, _CLOSE = (0.05, 0.6), (0.25, 0.3)
+_CALM_LEVELS = 20  # The root mean square of two sketches' difference, in grey levels.
+_STILL_SHIFT = 0.02 * SPAN
 _PAIRS_TRIED = 20
 _WINDOW = 5  # A run of frames goes on while most of this many neighbours are alike.
 
@@ -57,7 +60,11 @@ def find_clips(samples: Sequence[Sample], sketches: Bytes) -> list[Clip]:
     same_size = (sizes[:-1] == sizes[1:]).all(axis=1)
     by_pixels = _likeness(sketches[firsts])
     by_boxes = _likeness(np.array([_box_sketch(samples[first]) for first in firsts]))
-    alike, close = (by_pixels | by_boxes)[0] & same_size, by_pixels[1] & same_size
+    # Boxes alone tell only where the pixels are much the same, as those of open water are.
+    is_calm = np.array(
+        [cv2.norm(sketches[a], sketches[b]) <= _CALM_LEVELS * SKETCH_PX for a, b in pairwise(firsts)], bool
+    )
+    alike, close = (by_pixels[0] | (by_boxes[0] & is_calm)) & same_size, by_pixels[1] & same_size
     # Single pairs are alike by chance, and single neighbours differ when the camera turns.
     in_run = np.convolve(alike, np.ones(_WINDOW))[_WINDOW // 2 :][: len(alike)] > _WINDOW / 2 if len(alike) else alike
     continues = in_run & (alike | close)
@@ -86,6 +93,17 @@ def moving_clips(images: Sequence[ImageFile], least_frames: float) -> list[Clip]
                 is_named = _VIDEO_FILE.match(f"{name[1]}-0") or _VIDEO_WORD.search("/".join(name))
                 clips.append(Clip(frames, bool(is_named)))
     return clips
+
+
+def is_fixed_camera(images: Sequence[ImageFile], clip: Clip) -> bool:
+    """Tell whether most frames show the very view that they do half a clip later."""
+    firsts, points = [frame[0] for frame in clip.frames], np.array([[[0.25, 0.25], [0.75, 0.25], [0.5, 0.5]]]) * SPAN
+    pairs = [(a, b, False) for a, b in zip(firsts, firsts[len(firsts) // 2 :], strict=False)]
+    pairs = pairs[:: len(pairs) // _PAIRS_TRIED + 1]
+    moved = (
+        cv2.perspectiveTransform(points, transform) for *_, transform in verify(images, pairs) if transform is not None
+    )
+    return 2 * sum(np.abs(each - points).max() < _STILL_SHIFT for each in moved) > len(pairs)
 
 
 def _numbered_series(samples: Sequence[Sample]) -> dict[tuple[str, str], list[Frame]]:

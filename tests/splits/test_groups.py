@@ -129,7 +129,7 @@ def test_the_users_groups_stay_together(tmp_path, workspace, source, write):
         ("001,a\n0O2,a\n", "line 2: 0O2 is not among"),
         ("001,a\n001,b\n", "another group too"),
         ("001,a,b\n", "has 3 values"),
-        ("001,a\n002,\n", "has 1 values"),
+        ("001,a\n002,\n", "has 1 value"),
         ("a,001\n", "names none"),
     ],
 )
