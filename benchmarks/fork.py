@@ -1,7 +1,7 @@
 """Train a fork's model files with rsrepro and with the fork's own trainer, and print the time of each side.
 
-Each side uses the CPU as it does by default. The fork's trainer runs in one process, offline, and without its plots and
-its final evaluation, which favours it. Read a fork before you run it.
+Each side uses the CPU as it does by default. The fork's trainer runs in one process, offline, and without its plots,
+TensorBoard and final evaluation, which favours it. Read a fork before you run it.
 """
 
 import argparse
@@ -36,6 +36,7 @@ def stay_offline(event, _):
 sys.addaudithook(stay_offline)
 import numpy, ultralytics
 numpy.trapz = numpy.trapezoid  # Older releases call it by this name.
+ultralytics.settings.update(tensorboard=False)
 for file, options in json.loads(sys.argv[1]):
     model = (ultralytics.RTDETR if "RTDETRDecoder" in open(file, encoding="utf-8").read() else ultralytics.YOLO)(file)
     model.add_callback("on_train_start", lambda trainer: setattr(trainer, "final_eval", lambda: None))
@@ -58,7 +59,9 @@ def own_trainer(package: Path, specs: list[RunSpec], data_yaml: Path, folder: Pa
     private = {"HOME": str(folder), "YOLO_CONFIG_DIR": str(folder), "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"}
     environment = os.environ | private | {"PYTHONPATH": path, "PYTHONDONTWRITEBYTECODE": "1"}
     with timed("The fork's own trainer"):
-        subprocess.run([sys.executable, "-c", OWN_TRAINER, json.dumps(jobs)], cwd=folder, env=environment, check=True)
+        subprocess.run(
+            [sys.executable, "-Wignore", "-c", OWN_TRAINER, json.dumps(jobs)], cwd=folder, env=environment, check=True
+        )
 
 
 def main() -> None:
