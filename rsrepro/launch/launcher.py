@@ -202,7 +202,10 @@ class Launcher:
         self._tried.update(own)
         for run in (run for run in unfinished if run.spec.variant_id in self._faults):
             if not keeps_faults:
-                self._observer.on_note(summarise_error(self._faults[run.spec.variant_id]))
+                fault = summarise_error(self._faults[run.spec.variant_id])
+                self._observer.on_note(
+                    f"{run.spec.model.name} would fail on {request.split_of(run.spec).name}: {fault}"
+                )
                 continue
             with run.folder.lock() as is_ours:
                 if is_ours:
@@ -305,6 +308,9 @@ class _ScratchWorkspace(Workspace):
     @property
     def runs(self) -> Path:  # type: ignore[override]
         return self.scratch
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _ScratchWorkspace, (self.root, self.scratch)  # A worker would otherwise get the real workspace.
 
 
 def _must_be_run(model: ModelSpec) -> bool:
