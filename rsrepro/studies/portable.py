@@ -20,6 +20,9 @@ from rsrepro.errors import UserError
 from rsrepro.studies.study import Study
 from rsrepro.yaml_reader import Unquoted, parse_yaml, read_yaml
 
+# What stands under these keys may mention a file, and does not name a model.
+_PROSE = {"title", "citation", "notes", "label", "baseline_label", "heading", "captions", "quoted", "recipe", "modules"}
+
 
 @dataclass
 class PortableStudy:
@@ -140,10 +143,13 @@ class _Packer:
             )
         self.portable.contents[f"{fork.fork_name}/"] = whole
 
-    def _with_models(self, content: Any) -> Any:
+    def _with_models(self, content: Any, under: str = "") -> Any:
         """Add each model file that the study names anywhere, and name it by its new path."""
+        if under in _PROSE:
+            return content
         if isinstance(content, dict):
-            return {self._with_models(key): self._with_models(value) for key, value in content.items()}
+            labelled = under in ("labels", "compare")
+            return {self._with_models(k): self._with_models(v, "label" if labelled else k) for k, v in content.items()}
         if isinstance(content, list):
             return [self._with_models(item) for item in content]
         if not isinstance(content, str) or ".y" not in content.lower():

@@ -34,6 +34,7 @@ class SECRETNextPaper(nn.Module):
 '''
 STUDY = """# SECRET comment
 title: "1"
+notes: [other.yaml]
 datasets: [toy]
 baseline: {folder}/tiny.yaml
 recipe: {{epochs: 1, imgsz: 64, batch: 8}}
@@ -52,6 +53,7 @@ def project(tmp_path, monkeypatch):
     put(library / "size.txt", "3")
     put(library / "tiny.yaml", Path(tiny_yaml(library)).read_text() + "\n# SECRET")
     put(tmp_path / "SECRET-user/paper/mine.yaml", STUDY.format(folder=library))
+    put(tmp_path / "SECRET-user/paper/other.yaml", "a: SECRET")
     monkeypatch.chdir(tmp_path / "SECRET-user/paper")
     monkeypatch.setenv("TOKEN", "SECRET")
     return library
