@@ -3,6 +3,7 @@
 import ast
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -35,6 +36,14 @@ def test_a_package_imports_only_from_those_above_it():
         if name[0] == "rsrepro" and rank(name[1]) > rank(parts[0])
     ]
     assert not upwards
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    def own_modules(path):
+        names = (tuple(name[1:]) for name in imports(path) if name[0] == "rsrepro")
+        return {name if name in SOURCES else name[:-1] for name in names}
+
+    assert list(TopologicalSorter({parts: own_modules(path) for parts, path in SOURCES.items()}).static_order())
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from rsrepro.metrics.detections import Detections, Labels
 from rsrepro.metrics.scores import Accuracy, ScoredSubset, Scores, ScoringProtocol
 from rsrepro.metrics.scoring import score, score_whole_scenes
 from rsrepro.runs.analysis import stored_detections
-from rsrepro.runs.find import describe_run
+from rsrepro.runs.find import describe_run, run_classes
 from rsrepro.runs.folder import RunFolder
 from rsrepro.runs.pretraining import seen_images
 from rsrepro.splits.info import SplitInfo, split_info
@@ -218,11 +218,6 @@ def respelt(classes: Sequence[str], info: SplitInfo) -> list[str]:
     """Give a checkpoint's classes the split's spelling. A data.yaml may write "storage tank" as storage_tank."""
     spellings = {re.sub(r"[\W_]", "", name.lower()): name for name in info.classes}
     return [x if x in info.classes else spellings.get(re.sub(r"[\W_]", "", x.lower()), x) for x in classes]
-
-
-def run_classes(workspace: Workspace, spec: RunSpec) -> tuple[str, ...]:
-    """Name a run's classes, in the order of its network's outputs."""
-    return spec.model.imported.classes if spec.model.imported else split_info(workspace, spec.split_id).classes
 
 
 def _leak_note(seen: int, images: int) -> str:

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from rsrepro.errors import UserError
-from rsrepro.evaluation.evaluate import run_classes
 from rsrepro.evaluation.formats import Outputs
 from rsrepro.evaluation.layout import is_end_to_end
 from rsrepro.evaluation.onnx_export import blotches, onnx_file
@@ -18,7 +17,7 @@ from rsrepro.evaluation.pt_export import pt_file
 from rsrepro.metrics.scores import ScoringProtocol
 from rsrepro.models.detector import Detector
 from rsrepro.models.inference import LetterboxParams, letterbox, network_input, resize, stretches
-from rsrepro.runs.find import describe_run
+from rsrepro.runs.find import describe_run, run_classes
 from rsrepro.splits.info import SplitInfo, split_info
 from rsrepro.studies.request import RunSpec
 from rsrepro.training.examples import Examples

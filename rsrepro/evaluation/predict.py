@@ -21,7 +21,6 @@ from rsrepro.datasets.geometry import HORIZONTAL, geometry_of
 from rsrepro.datasets.images import BadImage, inspect_images, pixels_for_prediction, read_image
 from rsrepro.datasets.record import Pixels
 from rsrepro.errors import UserError
-from rsrepro.evaluation.evaluate import run_classes
 from rsrepro.evaluation.formats import Outputs, coco_annotations, task1_files, task1_names
 from rsrepro.launch.resources import working_gpu
 from rsrepro.metrics.detections import Boxes, Detections
@@ -31,6 +30,7 @@ from rsrepro.metrics.scoring import MERGE_IOU
 from rsrepro.models.detector import Detector, place
 from rsrepro.models.inference import detect_images
 from rsrepro.models.nms import MIN_CONFIDENCE
+from rsrepro.runs.find import run_classes
 from rsrepro.runs.trust import require_consent
 from rsrepro.splits.export import coco_document
 from rsrepro.splits.info import split_info

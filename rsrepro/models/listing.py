@@ -15,7 +15,7 @@ from rsrepro.catalog.names import resolve_model
 from rsrepro.catalog.spec import ModelSpec, Observed
 from rsrepro.errors import UserError
 from rsrepro.records import digest
-from rsrepro.runs.cost import LayerCost
+from rsrepro.runs.cost import LayerCost, Size
 from rsrepro.studies.load import PAPERS, load_study
 from rsrepro.studies.recipe import Recipe
 from rsrepro.studies.study import Metric, Study
@@ -27,12 +27,6 @@ if TYPE_CHECKING:
 CLASSES = 20
 IMGSZ = 640
 RECORD = Path(__file__).with_name("sizes.json")
-
-
-class Size(NamedTuple):
-    params: int  # With norms folded.
-    params_unfused: int
-    gflops: float
 
 
 class Listed(NamedTuple):

@@ -17,8 +17,7 @@ from torchvision.models.detection.rpn import RegionProposalNetwork
 
 from rsrepro.models.detector import Detector, NumberedLayer
 from rsrepro.models.fuse import fused
-from rsrepro.models.listing import Size
-from rsrepro.runs.cost import LayerCost
+from rsrepro.runs.cost import LayerCost, Size
 
 # The products for which torch has no formula, from their arguments and their result.
 _OTHER_MACS: dict[str, Callable[[tuple, Tensor], int]] = {

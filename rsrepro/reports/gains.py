@@ -12,8 +12,7 @@ from rsrepro.metrics.scores import ScoredSubset, ScoringProtocol
 from rsrepro.reports.experiment import Experiment, reported_subset
 from rsrepro.reports.imported import why_no_gain
 from rsrepro.reports.statistics import Estimate, average_effects, contrast, paired_difference
-from rsrepro.runs.folder import Analysis
-from rsrepro.runs.supplement import Supplement
+from rsrepro.runs.folder import Analysis, Supplement
 from rsrepro.splits.scenes import effective_scenes
 from rsrepro.studies.request import RunSpec
 from rsrepro.studies.study import AccuracyMetric, Table

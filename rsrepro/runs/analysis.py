@@ -13,16 +13,18 @@ from rsrepro.metrics.bootstrap import draws_id, precision_curves, resample
 from rsrepro.metrics.detections import UNREADABLE_ARRAYS, Detections, Labels
 from rsrepro.metrics.error_kinds import lost_map50
 from rsrepro.metrics.matching import Matching
-from rsrepro.metrics.scores import ScoredSubset, Scores, ScoringProtocol
+from rsrepro.metrics.scores import SIZE_PRESETS, ScoredSubset, Scores, ScoringProtocol, size_metric
 from rsrepro.metrics.scoring import RULES, accuracy, compare, further_score, score_whole_scenes, summarise
-from rsrepro.runs.folder import Analysis, RunFolder
+from rsrepro.runs.folder import Analysis, RunFolder, Supplement, supplement_name
 from rsrepro.runs.pretraining import seen_images
-from rsrepro.runs.supplement import USUAL_METRICS, Supplement, supplement_name
 from rsrepro.splits.scenes import class_scenes, objects_by_scene
 from rsrepro.splits.split import Split, take_fraction
 from rsrepro.splits.store import load_split
 from rsrepro.studies.request import RunSpec
 from rsrepro.workspace import Workspace
+
+USUAL_METRICS = ("ap75", *(size_metric(*bounds) for bounds in SIZE_PRESETS["ai-tod"].values()))
+"""The supplement's scores that are stored as a run ends."""
 
 
 def store_scores(

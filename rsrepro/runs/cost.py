@@ -11,6 +11,12 @@ from typing import NamedTuple
 from rsrepro.records import Record
 
 
+class Size(NamedTuple):
+    params: int  # Fused.
+    params_unfused: int
+    gflops: float
+
+
 class LayerCost(Record):
     """A numbered layer of the fused network, at 640 px."""
 

@@ -74,6 +74,11 @@ def find_run(
     return candidates[0]
 
 
+def run_classes(workspace: Workspace, spec: RunSpec) -> tuple[str, ...]:
+    """Name a run's classes, in the order of its network's outputs."""
+    return spec.model.imported.classes if spec.model.imported else split_info(workspace, spec.split_id).classes
+
+
 def describe_run(workspace: Workspace, spec: RunSpec) -> str:
     """Name a run by its id, model, split and seed."""
     return f"{spec.id} ({spec.model.name} on {split_info(workspace, spec.split_id).name}, seed {spec.seed})"

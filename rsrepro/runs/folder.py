@@ -93,6 +93,14 @@ class Analysis(Record):
     class_scenes: tuple[int, ...] = ()  # For each class, how many scenes hold an object of it.
 
 
+class Supplement(Record):
+    """Further figures of one checkpoint on one subset. A figure that is absent or None is not known."""
+
+    scores: dict[str, float | None] = Field(default_factory=dict)  # Here None means that there was no such object.
+    class_scenes: tuple[float, ...] | None = None  # For each class, its scenes counted by their objects.
+    seen_images: int | None = None  # The scored images that the run's pretrained weights were trained on.
+
+
 class Progress(Record):
     """How far training has come. It is only displayed, since a run resumes from its checkpoint."""
 
@@ -240,6 +248,10 @@ class RunFolder:
     @property
     def _lock_path(self) -> Path:
         return self.path / "claim.lock"
+
+
+def supplement_name(protocol: ScoringProtocol, subset: ScoredSubset) -> str:
+    return f"{protocol}-{subset}-supplement"
 
 
 def list_runs(workspace: Workspace) -> list[RunFolder]:

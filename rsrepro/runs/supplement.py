@@ -5,31 +5,13 @@ from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from pydantic import Field
-
-from rsrepro.metrics.scores import SIZE_PRESETS, ScoredSubset, ScoringProtocol, size_metric
-from rsrepro.records import Record
-from rsrepro.runs.folder import SCORINGS, RunFolder
+from rsrepro.metrics.scores import ScoredSubset, ScoringProtocol
+from rsrepro.runs.folder import SCORINGS, RunFolder, Supplement, supplement_name
 from rsrepro.studies.request import RunSpec
 from rsrepro.workspace import Workspace
 
 if TYPE_CHECKING:
     from rsrepro.runs.analysis import Analyses
-
-USUAL_METRICS = ("ap75", *(size_metric(*bounds) for bounds in SIZE_PRESETS["ai-tod"].values()))
-"""These are stored as a run ends."""
-
-
-class Supplement(Record):
-    """Further figures of one checkpoint on one subset. A figure that is absent or None is not known."""
-
-    scores: dict[str, float | None] = Field(default_factory=dict)  # Here None means that there was no such object.
-    class_scenes: tuple[float, ...] | None = None  # For each class, its scenes counted by their objects.
-    seen_images: int | None = None  # The scored images that the run's pretrained weights were trained on.
-
-
-def supplement_name(protocol: ScoringProtocol, subset: ScoredSubset) -> str:
-    return f"{protocol}-{subset}-supplement"
 
 
 class Supplements:

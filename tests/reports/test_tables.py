@@ -5,8 +5,7 @@ import pytest
 
 from rsrepro import api
 from rsrepro.runs.cost import LayerCost, Timing
-from rsrepro.runs.folder import RunFolder
-from rsrepro.runs.supplement import Supplement, supplement_name
+from rsrepro.runs.folder import RunFolder, Supplement, supplement_name
 from rsrepro.studies.load import load_study
 from tests.reports import reading
 from tests.reports.fabricate import GPU, add_split, ask, diverge, fabricate, finish, make_workspace

@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 from rsrepro.metrics.scores import size_metric
-from rsrepro.runs.analysis import Analyses
-from rsrepro.runs.supplement import USUAL_METRICS, Supplement, Supplements, supplement_name
+from rsrepro.runs.analysis import USUAL_METRICS, Analyses
+from rsrepro.runs.folder import Supplement, supplement_name
+from rsrepro.runs.supplement import Supplements
 from rsrepro.splits.info import content_folder
 from rsrepro.workspace import Workspace
 from tests.runs.finished import finished_run, imperfect, small_split
