@@ -40,8 +40,7 @@ def check_release() -> None:
         if base64.urlsafe_b64encode(hashlib.new(algorithm, content).digest()).decode().rstrip("=") != expected:
             if folder.resolve() != Path(str(installed.locate_file("ultralytics"))).resolve():
                 advice = (
-                    "Run rsrepro from another folder, without that one on PYTHONPATH, "
-                    "and give it your own classes with --code."
+                    "Run rsrepro from another folder, without that one on PYTHONPATH, and name that fork with --fork."
                 )
             raise UserError(
                 f"The Ultralytics in {folder} is not the unmodified release {ULTRALYTICS_VERSION}: {name} differs, so "
