@@ -122,8 +122,8 @@ def request_title(request: "Request") -> str:
     parts = (
         f"{request.study.title} on {splits}",
         f"screen, with up to {seeds}" if request.purpose == "screen" else seeds,
-        request.purpose == "confirm" and f"confirming {listed(row.model for row in request.tables[0].rows[1:])}",
-        request.only_models and f"only {listed(request.only_models)}",
+        request.purpose == "confirm" and f"confirming {listed(request.models(next(iter(request.splits)))[1:])}",
+        request.purpose == "test" and request.only_models and f"only {listed(request.only_models)}",
         overrides,
         request.recipe.amp and "half precision",
     )

@@ -46,16 +46,32 @@ def fill_commands(experiment: Experiment, table: Table) -> list[str]:
     """Return the commands that would fill the gaps in a table. There are none where `obstacle` names one."""
     if obstacle(experiment, table.datasets):
         return []
-    if experiment.purpose == "confirm":  # Each confirmation has seeds of its own, which its rows lead back to.
-        last = experiment.source.requests[-1]
-        words, rows = ["ablate", "--confirm", "--seeds", str(len(last.seeds))], last.tables[0].rows[1:]
-        return [training_command(experiment, words, table.datasets, (row.model for row in rows), with_seeds=False)]
+    if experiment.purpose == "confirm":
+        asked = confirmations(experiment, table.datasets[0])
+        chosen = [words for words, is_finished in asked.items() if not is_finished] or list(asked)[-1:]
+        return [training_command(experiment, words, table.datasets, with_seeds=False) for words in chosen]
     source = _source_table(experiment.study, table)
     words = ["ablate"]
     if source and source.number not in experiment.study.ablations and experiment.study.is_numbered:
         words = ["reproduce", "--table", source.number]
     models = [] if source else [row.model for row in table.rows]
     return [*_split_commands(experiment, table), training_command(experiment, words, table.datasets, models)]
+
+
+def confirmations(experiment: Experiment, dataset: str) -> dict[tuple[str, ...], bool]:
+    """Return the words that repeat each confirmation on a dataset, and whether it is finished.
+
+    Each has seeds of its own, which its rows lead back to.
+    """
+    asked: dict[tuple[str, ...], bool] = {}
+    for request in experiment.source.requests:
+        is_here = experiment.splits[dataset].name in (split.name for split in request.splits.values())
+        if is_here and request.seeds[0] in experiment.seeds and (models := experiment.source.confirmed(request)):
+            rows = [experiment.runs(model, dataset).runs for model in (experiment.study.baseline, *models)]
+            named = (word for model in models for word in ("--model", model))
+            words = ("ablate", "--confirm", "--seeds", str(len(request.seeds)), *named)
+            asked[words] = all(rows) and all(r.result for runs in rows for r in runs if r.spec.seed in request.seeds)
+    return asked
 
 
 def tables_not_run(experiment: Experiment, shown: Sequence[Table]) -> tuple[str, str] | None:

@@ -5,7 +5,7 @@ the recipe and further models. The numbers come from the runs that exist, whoeve
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import product
@@ -16,7 +16,7 @@ from rsrepro.errors import UserError
 from rsrepro.records import digest
 from rsrepro.reports import formatting
 from rsrepro.reports.experiment import Experiment, RowRuns, Run
-from rsrepro.reports.sources import StudySource, list_studies
+from rsrepro.reports.sources import StudySource, list_studies, todays_name
 from rsrepro.runs.requests import list_saved_requests
 from rsrepro.runs.stored import StoredRuns
 from rsrepro.runs.tries import list_tries
@@ -139,10 +139,14 @@ class _Reader:
         study, tables = _tables_on(study, splits, requests)
         others, in_tables = _other_models(study, requests), set(_row_keys(tables))
         for dataset, split in splits.items():
-            named = {name for each in requests if split.name in _split_names(each) for name in each.only_models}
+            on_split = [each for each in requests if split.name in _split_names(each)]
+            named = {todays_name(spec, study) for each in on_split for spec in each.only_models.values()}
             if models := [name for name in others if name in named and (name, dataset) not in in_tables]:
                 table = other_models_table(study, dataset, models)
                 tables.append(table if study.is_numbered else table.model_copy(update={"name": "other"}))
+            if key.purpose == "confirm" and not is_earlier:  # Each split may have had other rows confirmed.
+                shown = {study.baseline, *(name for each in on_split for name in source.confirmed(each))}
+                tables = [_with_rows(table, shown) if dataset in table.datasets else table for table in tables]
 
         overrides = dict(key.overrides)
         recipe = changed(study.recipe, overrides | {"amp": key.amp})
@@ -260,7 +264,7 @@ def _other_models(study: Study, requests: Sequence[Request]) -> dict[str, ModelS
                 continue
             elif all(is_studys):
                 with suppress(UserError):  # The study may have lost one of its modules.
-                    specs |= named_models(study, [name])
+                    specs |= named_models(study, [todays_name(spec, study)])
             elif not any(is_studys) or request.study.custom == study.custom:  # It is a model file.
                 specs[name] = spec
     return dict(sorted(specs.items()))
@@ -295,6 +299,10 @@ def _renamed(table: Table, dataset: str, key: str, label: str, new_label: str) -
     title = table.title.removesuffix(label) + new_label
     changes = {"number": f"{table.number}-{key}", "title": title, "datasets": (key,), "rows": tuple(rows)}
     return table.model_copy(update=changes)
+
+
+def _with_rows(table: Table, models: Collection[str]) -> Table:
+    return table.model_copy(update={"rows": tuple(row for row in table.rows if row.model in models)})
 
 
 def _row_keys(tables: Iterable[Table]) -> list[RowKey]:

@@ -14,11 +14,13 @@ from rsrepro.catalog.withhold import without_source
 from rsrepro.errors import UserError
 from rsrepro.files import file_sha256, replacing, write_atomically
 from rsrepro.reports import formatting
+from rsrepro.reports.commands import confirmations
 from rsrepro.reports.experiment import Experiment
 from rsrepro.reports.gather import list_experiments
 from rsrepro.reports.sources import StudySource
 from rsrepro.reports.usage import find_study, imported_runs
 from rsrepro.reports.write import write_report
+from rsrepro.runs.folder import RunFolder
 from rsrepro.runs.merge import Publication, merge
 from rsrepro.runs.requests import SavedRequest, stored_runs
 from rsrepro.runs.tries import carry_tries
@@ -109,8 +111,9 @@ def _write(
             study = load_study(argument, results, candidates={"screen": [], "confirm": rows}.get(purpose))
             exported |= study.models
             for saved in (saved for saved in requests.values() if saved.request.purpose == purpose):
-                ids = stored.bind(_restated(saved.request, source.study, argument)).runs
-                request = _restated(saved.request, study, argument).replace(runs=ids)
+                own = [study.baseline, *source.confirmed(saved.request)] if purpose == "confirm" else []
+                ids = stored.bind(_restated(saved.request, source.study, argument, own)).runs
+                request = _restated(saved.request, study, argument, own).replace(runs=ids)
                 restated[request.id] = saved.model_copy(update={"request": request, "is_restated": True})
 
         def with_exported_code(spec: RunSpec) -> RunSpec:
@@ -128,6 +131,11 @@ def _write(
         publication = Publication(restated, lambda spec: True, with_weights, with_exported_code, runs.keys())
         if damage := merge(workspace, results, on_progress, publication).damage:
             raise UserError(f"Nothing was exported, since some files are damaged:{indented(damage, 10)}")
+        # A screen's rounds go on without a candidate that failed. Its error may hold paths, and stays here.
+        for run in (run for each in experiments if each.purpose == "screen" for run in each.all_runs):
+            if run.state == "failed":
+                RunFolder.of(results, run.spec.id).begin(without_source(run.spec))
+                RunFolder.of(results, run.spec.id).fail("It failed in the screen.")
         if with_weights:
             _add_inputs(workspace, results, models)
             if forks := sorted({model.fork.fork_name for model in models if model.fork and model.imported}):
@@ -150,11 +158,14 @@ def _write(
     return portable
 
 
-def _restated(request: Request, study: Study, argument: str) -> Request:
-    """Ask the same of today's study. Its earlier versions may hold modules that were never meant to be seen."""
+def _restated(request: Request, study: Study, argument: str, confirmed: Sequence[str]) -> Request:
+    """Ask the same of today's study. Its earlier versions may hold modules that were never meant to be seen.
+
+    That study has the rows of all confirmations, of which this request keeps only its own, the `confirmed`.
+    """
     lacks_amp = not request.allows_amp or (request.study.recipe.amp and not request.recipe.amp)
     others = {name: spec for name, spec in request.only_models.items() if name not in request.study.models}
-    known = {name: study.models.get(name) or others.get(name) for name in request.only_models}
+    known = {name: study.models.get(name) or others.get(name) for name in confirmed or request.only_models}
     only_models = {name: spec for name, spec in known.items() if spec}
     numbers = {table.number for table in study.tables}
     extra = [
@@ -293,15 +304,14 @@ def _training(experiment: Experiment, study: str) -> Iterator[str]:
             is_exported = all(part in experiment.study.custom for part in experiment.models[model].custom)
             if its_dataset == dataset and row.finished_seeds and is_exported and not experiment.models[model].imported:
                 by_seeds.setdefault(tuple(row.finished_seeds), []).append(model)
-        for seeds, models in [((), [])] if experiment.purpose == "screen" else by_seeds.items():
-            words = {"test": ["ablate"], "confirm": ["ablate", "--confirm"], "screen": ["screen"]}[experiment.purpose]
-            words += ["--study", study, "--dataset", split.name]
-            is_confirmation = experiment.purpose == "confirm"  # It finds its seeds again, from the tries.
-            if is_confirmation or experiment.study.is_numbered or set(models) != set(experiment.models):
-                words += [word for model in models for word in ("--model", model)]
-            if is_confirmation:
-                words += ["--seeds", str(len(seeds))]
-            else:
-                words += [word for seed in seeds for word in ("--seed", str(seed))]
+        asked: list[Sequence[str]] = [["screen"]] if experiment.purpose == "screen" else []
+        if experiment.purpose == "confirm":  # Each finds its seeds again, from the tries.
+            asked += confirmations(experiment, dataset)
+        for seeds, models in by_seeds.items() if experiment.purpose == "test" else ():
+            is_all = not experiment.study.is_numbered and set(models) == set(experiment.models)
+            named = [word for model in models for word in ("--model", model) if not is_all]
+            asked.append(["ablate", *named, *(word for seed in seeds for word in ("--seed", str(seed)))])
+        for name, *options in asked:
+            words = [name, "--study", study, "--dataset", split.name, *options]
             words += [word for setting in settings for word in ("--set", setting)]
             yield shlex.join(["rsrepro", *words])

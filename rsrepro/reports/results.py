@@ -45,6 +45,7 @@ class _FinishedRun(NamedTuple):
     run: Run
     split: SplitInfo
     protocol: ScoringProtocol  # The one that its experiment's tables show.
+    subset: str  # Likewise.
     columns: dict[str, Any]  # All but the scores.
 
 
@@ -59,9 +60,10 @@ def results(workspace: Workspace, *, every_score: bool = False) -> "pd.DataFrame
     import pandas as pd  # The report does not need it, and it is slow to import.
 
     lines = []
-    for run, split, shown_protocol, columns in _finished_runs(workspace, list_experiments(workspace, history=True)):
-        is_screened = run.state == "done" and not run.scores["test"]  # A screen shows no test scores.
-        shown = shown_protocol, "val" if is_screened else reported_subset(split), ""
+    for run, split, shown_protocol, shown_subset, columns in _finished_runs(
+        workspace, list_experiments(workspace, history=True)
+    ):
+        shown = shown_protocol, shown_subset, ""
         # A diverged run has no scores, and gets one line.
         for (protocol, subset, class_name), scores in (_every_score(run, split) or {shown: None}).items():
             if every_score or (protocol, subset, class_name) == shown:
@@ -73,7 +75,7 @@ def results(workspace: Workspace, *, every_score: bool = False) -> "pd.DataFrame
 def runs_csv(workspace: Workspace, experiments: Sequence[Experiment]) -> str:
     """Write a line for each finished run of each study. Scores are on validation, unless their name says test."""
     lines: dict[tuple[str, str], dict[str, Any]] = {}
-    for run, _, protocol, columns in _finished_runs(workspace, experiments):
+    for run, _, protocol, _, columns in _finished_runs(workspace, experiments):
         line = columns | {"protocol": protocol} | _metrics(run.scores["val"].get(protocol))
         line |= _metrics(run.scores["test"].get(protocol), "test_")
         for name, scores in run.scores["val"].items():
@@ -94,14 +96,17 @@ def _finished_runs(workspace: Workspace, experiments: Sequence[Experiment]) -> I
         labels = {"paper": each.study.name, "folder": each.folder.as_posix(), "overrides": overrides}
         for (model, dataset), row in each.rows.items():
             split = each.splits[dataset]
+            subset = "val" if each.purpose == "screen" else reported_subset(split)
             for run in row.runs:
                 if run.result:
-                    yield _FinishedRun(run, split, each.protocol, labels | _columns(run, model, split))
+                    yield _FinishedRun(run, split, each.protocol, subset, labels | _columns(run, model, split))
     known = {run.spec.id for experiment in experiments for run in experiment.all_runs}
     for folder in list_runs(workspace):
         if folder.id not in known and (spec := folder.spec()) and (run := Run.read(workspace, spec)).result:
             split, labels = split_info(workspace, spec.split_id), {"paper": "", "folder": "", "overrides": ""}
-            yield _FinishedRun(run, split, "strict", labels | _columns(run, spec.model.name, split))
+            yield _FinishedRun(
+                run, split, "strict", reported_subset(split), labels | _columns(run, spec.model.name, split)
+            )
 
 
 def _columns(run: Run, model: str, split: SplitInfo) -> dict[str, Any]:

@@ -7,6 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from rsrepro.catalog.names import resolve_model
+from rsrepro.catalog.spec import ModelSpec
 from rsrepro.errors import UserError
 from rsrepro.records import digest, read_checksummed, write_checksummed
 from rsrepro.runs.requests import SavedRequest
@@ -32,6 +34,11 @@ class StudySource:
             return shown_path(self.file)
         return self.study.name if self.study.name in PAPERS else ""
 
+    def confirmed(self, request: Request) -> list[str]:
+        """List the rows that a confirmation asked for, as the study calls them today."""
+        rows = {row.model for row in self.study.tables[0].rows[1:]}
+        return [name for name in _confirmed(request, self.study) if name in rows]
+
     def remember(self, workspace: Workspace) -> None:
         """Store an edit that no training command has seen, so that it stands if the file goes or breaks."""
         if self.file and not self.problem:
@@ -52,6 +59,15 @@ def shown_path(path: Path) -> str:
     """Write a full path as seen from the current folder, unless that is longer."""
     is_near = path.drive == Path.cwd().drive
     return min(os.path.relpath(path), str(path), key=len) if is_near else str(path)
+
+
+def todays_name(model: ModelSpec, study: Study) -> str:
+    """Name a model that was asked for earlier, after the study has perhaps renamed its parts."""
+    names, by_content = {part.name for part in study.custom}, {digest(p.identity()): p.name for p in study.custom}
+    renamed = {part.name: by_content.get(digest(part.identity())) for part in model.custom if part.name not in names}
+    if not renamed or not all(renamed.values()):
+        return model.name
+    return resolve_model("+".join(renamed.get(part.name) or part.name for part in model.parts), study.custom).name
 
 
 def list_studies(workspace: Workspace, saved: Sequence[SavedRequest], named: str | None = None) -> list[StudySource]:
@@ -126,10 +142,18 @@ def _candidates(workspace: Workspace, requests: Sequence[Request], file: Path | 
     """Return what `load_study` takes for these requests. A confirmed row that the study has lost is left out."""
     if requests[-1].purpose != "confirm":
         return [] if requests[-1].purpose == "screen" else None
-    names = list(dict.fromkeys(row.model for request in requests for row in request.tables[0].rows[1:]))
+    today = requests[-1].study
+    with suppress(UserError):
+        today = load_study(str(file), workspace, candidates=[])
+    names = list(dict.fromkeys(name for request in requests for name in _confirmed(request, today)))
     kept = []
     for name in names:
         with suppress(UserError):
             load_study(str(file), workspace, candidates=[name])
             kept.append(name)
     return kept or names
+
+
+def _confirmed(request: Request, today: Study) -> list[str]:
+    models = request.models(next(iter(request.splits)))
+    return [todays_name(request.model_spec(model), today) for model in models if model != request.study.baseline]

@@ -10,7 +10,7 @@ from rsrepro.runs.requests import stored_runs
 from rsrepro.runs.tries import claims, list_tries, tries_of
 from rsrepro.studies.load import load_study
 from rsrepro.studies.plan import MOST_SEEDS, plan
-from rsrepro.studies.request import Request
+from rsrepro.studies.request import Request, is_baseline
 from rsrepro.studies.screening import SCREEN_SEEDS, Scores, seeds_earned
 from rsrepro.workspace import Workspace
 
@@ -35,7 +35,13 @@ def plan_confirmation(
         raise UserError("--confirm chooses seeds that the split has not seen. Say how many with --seeds, not --seed.")
     if not models:
         study = load_study(paper, workspace)
-        models = [model for number in tables or study.ablations[:1] for model in claims(study, study.table(number))]
+        chosen = [study.table(number) for number in tables or study.ablations[:1]]
+        if other := next((table.baseline for table in chosen if not is_baseline(study, table.baseline)), None):
+            raise UserError(
+                f"That table's gains are over {other}, and --confirm tests against the study's baseline. Name rows "
+                "with --model to test them against that, or use a study whose baseline is the table's."
+            )
+        models = [model for table in chosen for model in claims(study, table)]
         models = models or [study.baseline]  # Loading it then says what is wrong.
     study = load_study(paper, workspace, candidates=models)
     request = plan(workspace, paper, study=study, **choices).replace(purpose="confirm")

@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from rsrepro.errors import UserError, unknown, within
-from rsrepro.studies.recipe import Recipe, changed
+from rsrepro.studies.recipe import Recipe
 from rsrepro.studies.registry import ModelRegistry
+from rsrepro.studies.request import row_recipe
 from rsrepro.studies.study import USUAL_COLUMNS, Row, Table
 from rsrepro.studies.study_file import StudyFile
 
@@ -45,7 +46,7 @@ def candidate_tables(file: StudyFile, registry: ModelRegistry, recipe: Recipe, n
 def _candidates(file: StudyFile, registry: ModelRegistry, recipe: Recipe) -> Iterator[Row]:
     """Yield each module alone, each value of a sweep with its module alone, and each row that the study lists."""
     baseline = registry.baseline
-    alone = {}
+    alone, own_recipe = {}, row_recipe(recipe, baseline.settings)
     for name in registry.modules:
         with within(f"modules.{name}"):
             is_added = name not in baseline.module_names
@@ -62,7 +63,7 @@ def _candidates(file: StudyFile, registry: ModelRegistry, recipe: Recipe) -> Ite
                     varied = registry.with_option(alone[module.lower()], module.lower(), option, value)
                 else:
                     varied = registry.with_setting(baseline, key, str(value))
-                is_the_studys = not module and changed(recipe, varied.settings) == changed(recipe, baseline.settings)
+                is_the_studys = not module and row_recipe(recipe, varied.settings) == own_recipe
                 if varied.name not in registry.models and not is_the_studys:
                     yield registry.row(varied)
     with within("rows"):

@@ -1,5 +1,6 @@
 """Describe one run, and all the runs that a command asked for."""
 
+from collections.abc import Mapping
 from functools import cached_property
 from itertools import chain, product
 from typing import Annotated, Any, Literal
@@ -16,6 +17,20 @@ TRAINING_VERSION = 1
 """Raised when training changes in meaning, never for rounding."""
 
 Purpose = Literal["test", "screen", "confirm"]
+
+
+def row_recipe(recipe: Recipe, settings: Mapping[str, Value]) -> Recipe:
+    """Apply a row's own settings to its study's recipe."""
+    if settings.get("train_fraction") == recipe.fraction:  # That is the run without the setting.
+        settings = {**settings, "train_fraction": 0}
+    return changed(recipe, settings) if settings else recipe
+
+
+def is_baseline(study: Study, model: str) -> bool:
+    """Tell whether a row has the baseline's runs, as a sweep's row with the study's own value may."""
+    specs = (study.models[model], study.models[study.baseline])
+    own, baseline = ((spec.network_identity(), row_recipe(study.recipe, spec.settings)) for spec in specs)
+    return own == baseline
 
 
 class RunSpec(Record):
@@ -114,13 +129,11 @@ class Request(Record):
         if spec.imported:
             return Recipe.model_validate(spec.imported.recipe)
         settings |= spec.settings
-        if settings.get("train_fraction") == self.recipe.fraction:  # That is the run without the setting.
-            settings["train_fraction"] = 0
         if spec.control and spec.control.imgsz:
             settings["imgsz"] = spec.control.imgsz
         if settings and not self.allows_amp:
             settings["amp"] = False
-        return changed(self.recipe, settings) if settings else self.recipe
+        return row_recipe(self.recipe, settings)
 
     def run_spec(self, model: str, dataset: str, seed: int) -> RunSpec:
         """Return the run behind a row's cell, whether or not this request trains it. `model` is `Row.model`."""
