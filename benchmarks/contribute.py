@@ -160,9 +160,7 @@ def add(archive: Path, results: Workspace) -> None:
         if _retire_per_image_runs(results):
             merge(new, results, with_detections=_is_headline)  # The split's name is free now, for its image lists.
     api.report(figures=False, workspace=results.root)
-    console.print(
-        f"Rewrote the tables in {results.report}. Copy the headline figures to the README and docs/results.md."
-    )
+    console.print(f"Rewrote the tables in {results.report}. Copy the headline figures to docs/papers/results.md.")
 
 
 def _is_headline(spec: RunSpec) -> bool:

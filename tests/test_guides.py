@@ -81,7 +81,7 @@ def first_table(study):
 
 
 def test_reproducing_a_paper():
-    follow("".join(blocks_of("reproduce.md")))
+    follow("".join(blocks_of("papers/reproduce.md")))
     assert distinct_runs("ffr") == ["yolov8n", "ffr-yolo"]
     assert list(Path("rsrepro-work/report/ffr").rglob("tables.docx"))
 
