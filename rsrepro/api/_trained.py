@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rsrepro.api._arguments import AnyPath, as_list, as_path, open_workspace
 from rsrepro.errors import UserError
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
     from rsrepro.evaluation.importing import Import
     from rsrepro.evaluation.predict import Predictions
     from rsrepro.metrics.scores import ScoredSubset, ScoringProtocol
+    from rsrepro.studies.request import RunSpec
+    from rsrepro.workspace import Workspace
 
 
 def import_runs(
@@ -79,10 +82,10 @@ def predict(
         The paths that were written, and the files that could not be read.
     """
     from rsrepro.evaluation.predict import Predictor, find_images, predict_files
-    from rsrepro.runs.find import describe_run, find_run
+    from rsrepro.runs.find import describe_run
 
     opened = open_workspace(workspace)
-    spec = find_run(opened, run, dataset=dataset, seed=seed)
+    spec = _find_run(opened, run, dataset=dataset, seed=seed)
     images = find_images([Path(source) for source in as_list(sources)])
     predictor = Predictor.of_run(opened, spec, protocol, device, confidence, tile_px)
     numbered = (opened.predictions / f"{spec.id}-{number}" for number in count(1))
@@ -117,7 +120,6 @@ def evaluate(
         The scores, with notes on whatever makes them too high or too low.
     """
     from rsrepro.evaluation.evaluate import evaluate_checkpoint, evaluate_file, evaluate_run
-    from rsrepro.runs.find import find_run
     from rsrepro.splits.info import find_fold
 
     opened = open_workspace(workspace)
@@ -131,10 +133,10 @@ def evaluate(
             return evaluate_checkpoint(opened, path, info, subset, protocol, device, as_path(fork), on_progress)
         return evaluate_file(opened, path, info, subset, protocol)
     if info.folds:  # A run of this split is scored on its own fold. Any other run needs to be told one.
-        spec = find_run(opened, target, dataset=dataset, seed=seed)
+        spec = _find_run(opened, target, dataset=dataset, seed=seed)
         info = info.for_seed(spec.seed)
     else:
-        spec = find_run(opened, target, seed=seed, preferred_split_id=info.id)
+        spec = _find_run(opened, target, seed=seed, preferred_split_id=info.id)
     return evaluate_run(opened, spec, info, subset, protocol, device, on_progress)
 
 
@@ -177,7 +179,21 @@ def _export(
     workspace: AnyPath | None,
 ) -> Export:
     from rsrepro.evaluation.export import export_run
-    from rsrepro.runs.find import find_run
 
     opened = open_workspace(workspace)
-    return export_run(opened, find_run(opened, run, dataset=dataset, seed=seed), protocol, kind, as_path(output))
+    return export_run(opened, _find_run(opened, run, dataset=dataset, seed=seed), protocol, kind, as_path(output))
+
+
+def _find_run(workspace: Workspace, run: str, **choices: Any) -> RunSpec:
+    """Find a run. A name that fits none, or several versions, means what it does in the report."""
+    from rsrepro.runs.find import find_run
+
+    try:
+        return find_run(workspace, run, **choices)
+    except UserError:
+        from rsrepro.reports.gather import list_experiments
+
+        with suppress(UserError):
+            shown = [each.spec for experiment in list_experiments(workspace) for each in experiment.all_runs]
+            return find_run(workspace, find_run(workspace, run, among=shown, **choices).id)
+        raise

@@ -97,9 +97,12 @@ def _calls(detector: Detector, whole: _Call) -> dict[str, _Call]:
     return calls
 
 
-def _merge(path: str, block: Any, calls: dict[str, _Call], faults: dict[str, str]) -> Any:
-    """Return a block merged, with all that is inside it. Its own method comes first, as it may need its children."""
-    problems = []
+def _merge(path: str, block: Any, calls: dict[str, _Call], faults: dict[str, str], is_done: bool = False) -> Any:
+    """Return a block merged, with all that is inside it. Its own method comes first, as it may need its children.
+
+    `is_done` says that the block which holds it has changed it already. It is no fault if it cannot be merged twice.
+    """
+    problems, before = [], {name: _layout(child) for name, child in block.named_children()}
     for method in _merging_methods(block):
         try:
             trial = _merged_by(method, copy.deepcopy(block))
@@ -111,13 +114,14 @@ def _merge(path: str, block: Any, calls: dict[str, _Call], faults: dict[str, str
         if _layout(trial) != _layout(block):
             block, problems = trial, []
             break
-    if problems:
+    if problems and not is_done:
         faults.setdefault(type(block).__name__, problems[0])
     merged: dict[nn.Module, nn.Module] = {}  # A child that has several names stays one child.
     for name, child in block._modules.items():
         if child is not None and any(map(_merging_methods, child.modules())):
             if child not in merged:
-                merged[child] = _merge(f"{path}.{name}".lstrip("."), child, calls, faults)
+                has_changed = is_done or _layout(child) != before.get(name)
+                merged[child] = _merge(f"{path}.{name}".lstrip("."), child, calls, faults, has_changed)
             block._modules[name] = merged[child]
     return block
 

@@ -22,6 +22,7 @@ import cv2
 import numpy as np
 import safetensors.torch
 import torch
+import torchvision
 
 from rsrepro.catalog.spec import ModelSpec, Observed
 from rsrepro.errors import UserError
@@ -35,6 +36,7 @@ Use = Literal["open", "exists"]
 # A read through one of these is Python's own, or is being handled here already.
 _NOT_THE_USERS = re.compile(rf"_frozen_importlib\w*|importlib\._bootstrap\w*|linecache|{re.escape(__name__)}")
 _PASS_VARIABLES_ON = {"os", "collections.abc"}
+_OPEN_WHAT_THEY_ARE_GIVEN = {"torch.serialization", "numpy.lib._npyio_impl", "numpy.lib.npyio"}  # Also in ~/.cache.
 _SYSTEM_FILES = re.compile(r"/(dev|proc|sys)/")
 _LIBRARY_FILES = re.compile(
     r"^/etc/|/(\.cache|\.config|\.nv|\.triton|torchinductor_\w*|\w+-packages|lib/python3[\d.]*)/"
@@ -69,8 +71,12 @@ class Reads:
             return None
         if content != "present":
             return self._stored(content, name)
-        if use == "exists":
-            return Path(__file__) if name else None
+        if use == "exists" and name:
+            return Path(__file__)
+        if use == "exists":  # The folder of a file that was read is there too.
+            folders = (each for name, kept in self.files.items() if kept != "absent" for each in Path(name).parents)
+            is_recorded = not by_library and any(text.endswith(f"/{each.as_posix()}") for each in folders)
+            return Path(__file__).parent if is_recorded else None
         raise UserError(f"it reads the file {path}, which it did not read at first. {_ADVICE}")
 
     def variable(self, name: str, actual: str | None) -> str | None:
@@ -157,10 +163,12 @@ def watch_reads() -> None:
         (safetensors, "safe_open"),
         (safetensors.torch, "safe_open"),
         (torch.jit, "load"),
+        (torchvision.io.image, "read_file"),
     ):
         setattr(owner, name, _Redirected(getattr(owner, name), "open"))
-    for owner, name in ((os.path, "exists"), (os.path, "isfile"), (Path, "exists"), (Path, "is_file")):
-        setattr(owner, name, _Redirected(getattr(owner, name), "exists"))
+    for owner, names in ((os.path, ("exists", "isfile", "isdir")), (Path, ("exists", "is_file", "is_dir"))):
+        for name in names:
+            setattr(owner, name, _Redirected(getattr(owner, name), "exists"))
     os.environ.__class__ = _WatchedEnviron
     sys.addaudithook(_audit)
 
@@ -190,7 +198,8 @@ def _module_of(frame: FrameType) -> str:
 
 
 def _in_a_library(frames: list[FrameType]) -> bool:
-    return any(_module_of(frame).partition(".")[0] not in sys.stdlib_module_names for frame in frames)
+    modules = {_module_of(frame) for frame in frames} - _OPEN_WHAT_THEY_ARE_GIVEN
+    return any(module.partition(".")[0] not in sys.stdlib_module_names for module in modules)
 
 
 def _absolute(path: Any) -> Path:

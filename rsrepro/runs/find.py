@@ -24,6 +24,7 @@ def find_run(
     dataset: str | None = None,
     seed: int | None = None,
     preferred_split_id: str | None = None,
+    among: Sequence[RunSpec] = (),
 ) -> RunSpec:
     """Find one finished run. Of runs that differ only in their seed, the lowest seed is chosen, never the best score.
 
@@ -33,6 +34,7 @@ def find_run(
         dataset: The name of the split that it must have been trained on.
         seed: The seed that it must have.
         preferred_split_id: If some of the runs that fit were trained on this split, the others are passed over.
+        among: Look only at these runs, under the names that they have here.
 
     Returns:
         The run's spec. If no run fits, or several do, a UserError lists the candidates.
@@ -44,6 +46,7 @@ def find_run(
     with suppress(UserError):  # A run also goes by the names that later requests gave it.
         asked = (spec for request in list_requests(workspace) for spec in request.run_specs())
         finished += [spec for spec in asked if spec.id in trained and spec.model.name != trained[spec.id].model.name]
+    finished = [spec for spec in among if spec.id in trained] or finished
     if not finished:
         raise UserError(f"{workspace.root} has no finished run. Train one with `rsrepro ablate`.")
     names = {run.lower()}

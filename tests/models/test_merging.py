@@ -42,6 +42,18 @@ MERGED = {
             def fuse_convs(self):
                 self.joined()
         """,
+    "by the block that holds it": """
+        class Inner(Branches):
+            def switch_to_deploy(self):
+                self.joined()
+
+        class Mine(nn.Sequential):
+            def __init__(self, c):
+                super().__init__(nn.Sequential(Inner(c)))
+
+            def fuse(self):
+                self[0][0].switch_to_deploy()
+        """,
     "inside another block": """
         class Inner(Branches):
             def fuse_bn(self):

@@ -19,7 +19,7 @@ from rsrepro.workspace import Workspace
 from tests.models.networks import read_user_block
 from tests.training.helpers import tiny_model
 
-BLOCK = """import io, json, os, cv2, numpy as np, safetensors.torch, torch
+BLOCK = """import io, json, os, cv2, numpy as np, safetensors.torch, torch, torchvision
 from pathlib import Path
 class Mine(torch.nn.Identity):
     def __init__(self, channels):
@@ -43,7 +43,9 @@ def write_inputs(folder, value, monkeypatch):
     for place in (folder, folder.parent, folder.parent.parent):
         (place / "k.txt").write_text(str(value + 10 * (place == folder)))
     np.save("k.npy", value)
-    torch.save(value, "k.pt")
+    for place in (folder.parent, folder.parent / ".cache"):
+        place.mkdir(exist_ok=True)
+        torch.save(value, place / "k.pt")
     safetensors.torch.save_file({"k": torch.tensor(value)}, "k.safetensors")
     cv2.imwrite("k.png", np.full((1, 1), value, np.uint8))
 
@@ -86,6 +88,8 @@ def replayed(project, model):
         "float(np.loadtxt('k.txt'))",
         "int(np.load('k.npy'))",
         "torch.load('k.pt')",
+        "torch.load('.cache/k.pt') if os.path.isdir('.cache') and Path('.cache').exists() else 0",
+        "int(torchvision.io.read_image('k.png').max())",
         "int(safetensors.torch.load_file('k.safetensors')['k'])",
         "int(cv2.imread('k.png').max())",
     ],

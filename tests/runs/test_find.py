@@ -1,5 +1,8 @@
+from pathlib import Path
+
 import pytest
 
+from rsrepro.api._trained import _find_run
 from rsrepro.errors import UserError
 from rsrepro.runs.find import find_run
 from tests.reports.fabricate import ask, diverge, fabricate, finish, make_workspace
@@ -33,3 +36,16 @@ def test_a_choice_of_split_or_recipe_is_left_to_the_user(tmp_path):
     fabricate(workspace, "ffr", **FULL_MODEL, settings={"epochs": 2})
     with pytest.raises(UserError, match=r"on dior, seed 96\) epochs=2\b"):
         find_run(workspace, "ffr-yolo", dataset="dior")
+
+
+def test_a_run_goes_by_the_name_that_the_report_shows(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    workspace = make_workspace("work", "d")
+    study = "datasets: [d]\nmodules: {{{}: {{class: se, options: {{reduction: {}}}}}}}"
+    runs = {}
+    for reduction in (4, 8):
+        Path("s.yaml").write_text(study.format("mine", reduction))
+        runs[reduction] = fabricate(workspace, "s.yaml", seeds=1).run_specs()[-1].id
+    assert _find_run(workspace, "yolov8n+mine").id == runs[8]
+    Path("s.yaml").write_text(study.format("gate", 4))
+    assert _find_run(workspace, "yolov8n+gate").id == runs[4]
