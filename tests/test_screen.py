@@ -9,7 +9,9 @@ from pathlib import Path
 import pytest
 
 from rsrepro import api
+from rsrepro.catalog.spec import Observed
 from rsrepro.datasets.synthetic import write_scenes
+from rsrepro.launch.launcher import Launcher
 from rsrepro.runs.requests import save_request, statuses
 from rsrepro.runs.stages import next_round
 from tests.cli.invoking import rsrepro
@@ -182,3 +184,17 @@ def test_an_exported_screen_ranks_alike_without_the_candidate_that_failed(worksp
     api.report(figures=False)
     api.export_study("s.yaml", "exported")
     assert read_table(Path("exported/tables/s/screen-d.csv").absolute()) == read_table("s/screen-d.csv")
+
+
+def test_a_confirmation_of_code_that_reads_a_variable_continues_until_that_changes(workspace, monkeypatch):
+    def observe(task, workspace, spec, split):
+        return Observed(variables={"GAIN": gain * 64})
+
+    Path("b.py").write_text("def mine(channels): ...")
+    Path("s.yaml").write_text("datasets: [d]\nmodules: {mine: {insert_after: 1, file: b.py, class: mine}}")
+    launcher, seeds = Launcher(workspace), []
+    monkeypatch.setattr(launcher, "_call", observe)
+    for gain in "1121":  # noqa: B007 - `observe` reads it.
+        request = launcher.identify(api.plan("s.yaml", confirm=True).without_amp())
+        seeds.append(save_request(workspace, request).seeds[0])
+    assert seeds == [10_000, 10_000, 11_000, 10_000]

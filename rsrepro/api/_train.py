@@ -57,9 +57,8 @@ def plan(
     opened = open_workspace(workspace)
     choices: dict[str, Any] = {"seeds": seeds, "datasets": datasets, "settings": settings}
     if confirm:
-        request = plan_confirmation(opened, str(paper), models, tables, **choices)
-    else:
-        request = plan(opened, str(paper), ablation=ablation, tables=tables, models=models, **choices)
+        return plan_confirmation(opened, str(paper), models, tables, **choices)
+    request = plan(opened, str(paper), ablation=ablation, tables=tables, models=models, **choices)
     return stored_runs(opened).bind(request)
 
 
@@ -117,10 +116,8 @@ def plan_comparison(
     files, choices["datasets"] = [Path(file) for file in as_list(code)], as_list(datasets)
     study, path = write_comparison(opened, names, choices["datasets"], files, weights, name=name, fork=fork)
     if confirm:
-        request = plan_confirmation(opened, str(path), [row.model for row in study.tables[0].rows], (), **choices)
-    else:
-        request = plan(opened, str(path), study=study, **choices)
-    return stored_runs(opened).bind(request)
+        return plan_confirmation(opened, str(path), [row.model for row in study.tables[0].rows], (), **choices)
+    return stored_runs(opened).bind(plan(opened, str(path), study=study, **choices))
 
 
 def plan_demo(*, workspace: AnyPath | None = None) -> Request:

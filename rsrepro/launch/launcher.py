@@ -33,7 +33,7 @@ from rsrepro.launch.workload import (
 from rsrepro.runs.fairness import check_fairness
 from rsrepro.runs.folder import FINAL_STATES, list_runs
 from rsrepro.runs.requests import RunStatus, save_request, statuses, stored_runs
-from rsrepro.runs.stages import next_round
+from rsrepro.runs.stages import next_round, with_fresh_seeds
 from rsrepro.splits.store import load_split, verify_content
 from rsrepro.studies.request import Request, RunSpec
 from rsrepro.utils import listed
@@ -174,7 +174,7 @@ class Launcher:
         specs = {(dataset, model): request.run_spec(model, dataset, request.seeds[0]) for dataset, model in rows}
         unsure = {row: spec for row, spec in specs.items() if _must_be_run(spec.model)}
         found = self._try_models(tasks.observe_model, request, unsure)
-        request = stored.bind(request, found) if unsure else request
+        request = with_fresh_seeds(self._workspace, stored.bind(request, found) if unsure else request)
         for (dataset, model), seed in product(filter(found.get, found), request.seeds):
             self._tried.add(request.run_spec(model, dataset, seed).variant_id)
         labels: dict[str, dict[str, None]] = defaultdict(dict)

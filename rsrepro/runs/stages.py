@@ -45,7 +45,7 @@ def plan_confirmation(
         models = models or [study.baseline]  # Loading it then says what is wrong.
     study = load_study(paper, workspace, candidates=models)
     request = plan(workspace, paper, study=study, **choices).replace(purpose="confirm")
-    return _with_fresh_seeds(workspace, stored_runs(workspace).bind(request))
+    return with_fresh_seeds(workspace, stored_runs(workspace).bind(request))
 
 
 def next_round(workspace: Workspace, request: Request, *, retries: bool = False) -> Request:
@@ -64,8 +64,14 @@ def next_round(workspace: Workspace, request: Request, *, retries: bool = False)
     return request.replace(seed_counts=counts, runs=request.runs)
 
 
-def _with_fresh_seeds(workspace: Workspace, request: Request) -> Request:
-    """Give a confirmation seeds that its splits have never seen. Asking again for the same rows gives the same ones."""
+def with_fresh_seeds(workspace: Workspace, request: Request) -> Request:
+    """Give a confirmation seeds that its splits have never seen. Any other request stays as it is.
+
+    Asking again for the same rows gives the same seeds. Only running a model may tell whether it is the same, so the
+    launcher asks once more when it has done that.
+    """
+    if request.purpose != "confirm":
+        return request
     splits = {split.id for split in request.splits.values()}
     earlier = [each for each in list_tries(workspace) if each.split_id in splits]
     rows = {(each.split_id, each.recipe, each.model, each.baseline) for each in tries_of(workspace, request)}
@@ -77,7 +83,8 @@ def _with_fresh_seeds(workspace: Workspace, request: Request) -> Request:
     taken = {seed - seed % MOST_SEEDS for each in earlier for seed in each.seeds}
     free = next(seed for seed in count(FIRST_FRESH_SEED, MOST_SEEDS) if seed not in taken)
     first = next((seed for seed, its_rows in confirmed.items() if rows <= its_rows), free)
-    return request.replace(seeds=tuple(range(first, first + len(request.seeds))))
+    observed = {(dataset, model): row.observed for dataset, own in request.runs.items() for model, row in own.items()}
+    return stored_runs(workspace).bind(request.replace(seeds=tuple(range(first, first + len(request.seeds)))), observed)
 
 
 def _scores(workspace: Workspace, request: Request, model: str, dataset: str, retries: bool) -> Scores:
