@@ -27,7 +27,7 @@ _DEFAULT_RATIO = ":".join(map(str, SPLIT_RATIO))
 
 def split(
     dataset: Annotated[
-        str, typer.Argument(help="dior, nwpu, dota, hrsc, rsod, ssdd, visdrone, or a name for your own.")
+        str, typer.Argument(help="dior, nwpu, dota, hrsc, rsod, ssdd, visdrone, dronevehicle, or a name of your own.")
     ],
     source: Annotated[
         Path | None,
