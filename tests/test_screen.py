@@ -158,12 +158,15 @@ def test_each_confirmation_keeps_its_own_rows_through_a_renaming_and_an_export(w
     stopped = save_request(workspace, api.plan("s.yaml", models=["fine"], datasets=["d"], confirm=True))
     for model, dataset in (("se", "d"), ("p2", "e")):
         fill(workspace, api.plan("s.yaml", models=[model], datasets=[dataset], confirm=True))
+    fabricate(workspace, "s.yaml", models=["fine+eca"], datasets=["d"], seeds=1)
+    save_request(workspace, stopped)
     Path("s.yaml").write_text(study.replace("fine", "large"))
     assert suggested() == ["rsrepro ablate --study s.yaml --confirm --seeds 5 --model yolov8n+large --dataset d"]
 
     fill(workspace, stopped)
     api.export_study("s.yaml", "exported")
     assert suggested() == suggested("--workspace=exported/rsrepro-work") == []
+    assert "large" in Path("exported/tables/s/other-d.md").read_text("utf-8")
     assert [row["Model"] for row in read_table("s/confirm/comparison-e.csv")] == ["YOLOv8n", "YOLOv8n + P2"]
     commands = re.findall(r"--confirm --seeds 5 (.*) --workspace", Path("exported/README.md").read_text("utf-8"))
     assert sorted(commands) == ["--model yolov8n+large", "--model yolov8n+p2", "--model yolov8n+se"]
@@ -173,7 +176,7 @@ def test_a_sweep_is_confirmed_only_against_its_own_baseline(workspace):
     Path("s.yaml").write_text("datasets: [d]\nsweep: {fraction: [0.5, 1.0]}")
     expected = ["yolov8n", "yolov8n+fraction-0.5"]
     assert api.plan_screen("s.yaml").models("d") == expected
-    assert api.plan("s.yaml", tables=["sweep-fraction-d"], confirm=True).models("d") == expected
+    assert api.plan("s.yaml", confirm=True).models("d") == expected
     Path("s.yaml").write_text("datasets: [d]\nmodules: [p2]\nsweep: {lr0: [0.01, 0.02]}")
     with pytest.raises(api.UserError, match=r"gains are over yolov8n\+lr0-0.01\+p2"):
         api.plan("s.yaml", tables=["sweep-lr0-d"], confirm=True)

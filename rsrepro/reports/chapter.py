@@ -15,6 +15,7 @@ from rsrepro.reports.screen import screen_chapter
 from rsrepro.reports.statistics import Answer
 from rsrepro.reports.tables import analyses, costs, published, setup
 from rsrepro.reports.tables.results import results_table
+from rsrepro.studies.request import is_baseline
 from rsrepro.studies.study import Table
 from rsrepro.utils import OnProgress, counted, listed
 
@@ -118,8 +119,9 @@ def _subtables(experiment: Experiment, table: Table, footnotes: published.Footno
 def _confirmations(experiment: Experiment, gains: Sequence[Comparison]) -> Iterator[tuple[str, str]]:
     """Say how to test the promising rows of each dataset on other seeds."""
     for dataset in experiment.splits:
-        own = (each for each in gains if each.dataset == dataset and each.baseline == experiment.study.baseline)
-        models = dict.fromkeys(each.model for each in own if each.answer is Answer.PROMISING)
+        own = [each for each in gains if each.dataset == dataset and is_baseline(experiment.study, each.baseline)]
+        helping = {each.model for each in own if each.answer is Answer.HELPS}  # In the other mAP.
+        models = dict.fromkeys(x.model for x in own if x.answer is Answer.PROMISING and x.model not in helping)
         if models and experiment.purpose == "test" and not commands.obstacle(experiment, [dataset]):
             command = commands.training_command(
                 experiment, ["ablate", "--confirm"], [dataset], models, with_seeds=False

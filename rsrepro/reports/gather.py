@@ -137,7 +137,7 @@ class _Reader:
         splits = self._splits_of(study, requests)
         requested = set().union(*map(_split_names, requests))
         study, tables = _tables_on(study, splits, requests)
-        others, in_tables = _other_models(study, requests), set(_row_keys(tables))
+        others, in_tables = other_models(study, requests), set(_row_keys(tables))
         for dataset, split in splits.items():
             on_split = [each for each in requests if split.name in _split_names(each)]
             named = {todays_name(spec, study) for each in on_split for spec in each.only_models.values()}
@@ -252,19 +252,19 @@ def _split_names(request: Request) -> set[str]:
     return {split.name for split in request.splits.values()}
 
 
-def _other_models(study: Study, requests: Sequence[Request]) -> dict[str, ModelSpec]:
+def other_models(study: Study, requests: Sequence[Request]) -> dict[str, ModelSpec]:
     """Return the models that `--model` named, as today's study defines them. A row that it has lost is left out."""
     specs: dict[str, ModelSpec] = {}
     for request in requests:
-        for name, spec in request.only_models.items():
-            is_studys = [part in request.study.custom for part in spec.custom]
+        for spec in request.only_models.values():
+            name, is_studys = todays_name(spec, study), [part in request.study.custom for part in spec.custom]
             if name in study.models:
                 specs[name] = study.models[name]
-            elif name in request.study.models:
+            elif spec.name in request.study.models:
                 continue
             elif all(is_studys):
                 with suppress(UserError):  # The study may have lost one of its modules.
-                    specs |= named_models(study, [todays_name(spec, study)])
+                    specs |= named_models(study, [name])
             elif not any(is_studys) or request.study.custom == study.custom:  # It is a model file.
                 specs[name] = spec
     return dict(sorted(specs.items()))

@@ -16,7 +16,7 @@ from rsrepro.files import file_sha256, replacing, write_atomically
 from rsrepro.reports import formatting
 from rsrepro.reports.commands import confirmations
 from rsrepro.reports.experiment import Experiment
-from rsrepro.reports.gather import list_experiments
+from rsrepro.reports.gather import list_experiments, other_models
 from rsrepro.reports.sources import StudySource
 from rsrepro.reports.usage import find_study, imported_runs
 from rsrepro.reports.write import write_report
@@ -164,9 +164,7 @@ def _restated(request: Request, study: Study, argument: str, confirmed: Sequence
     That study has the rows of all confirmations, of which this request keeps only its own, the `confirmed`.
     """
     lacks_amp = not request.allows_amp or (request.study.recipe.amp and not request.recipe.amp)
-    others = {name: spec for name, spec in request.only_models.items() if name not in request.study.models}
-    known = {name: study.models.get(name) or others.get(name) for name in confirmed or request.only_models}
-    only_models = {name: spec for name, spec in known.items() if spec}
+    only_models = {name: study.models[name] for name in confirmed} or other_models(study, [request])
     numbers = {table.number for table in study.tables}
     extra = [
         table.model_copy(update={"rows": tuple(row for row in table.rows if row.model in study.models | only_models)})

@@ -35,7 +35,9 @@ def plan_confirmation(
         raise UserError("--confirm chooses seeds that the split has not seen. Say how many with --seeds, not --seed.")
     if not models:
         study = load_study(paper, workspace)
-        chosen = [study.table(number) for number in tables or study.ablations[:1]]
+        chosen = [*map(study.table, tables)] or [each for each in map(study.table, study.ablations) if each.rows[1:]][
+            :1
+        ]
         if other := next((table.baseline for table in chosen if not is_baseline(study, table.baseline)), None):
             raise UserError(
                 f"That table's gains are over {other}, and --confirm tests against the study's baseline. Name rows "
