@@ -7,7 +7,8 @@ import copy
 import inspect
 import logging
 import re
-from contextlib import ExitStack
+from collections.abc import Sized
+from contextlib import ExitStack, suppress
 from functools import cache
 from typing import Any, TypeVar
 
@@ -112,7 +113,7 @@ def _merge(path: str, block: Any, calls: dict[str, _Call], faults: dict[str, str
             problems.append(f"after its {method}(), it {_fault(error)}")
             continue
         if _layout(trial) != _layout(block):
-            block, problems = trial, []
+            block, problems = _without_unused(trial, calls[path]) if path and path in calls else trial, []
             break
     if problems and not is_done:
         faults.setdefault(type(block).__name__, problems[0])
@@ -135,6 +136,17 @@ def _merged_by(method: str, block: Any) -> Any:
     if hasattr(block, "forward_fuse") and _layout(block) != before:
         block.forward = block.forward_fuse
     return block.eval()
+
+
+def _without_unused(block: nn.Module, call: _Call) -> nn.Module:
+    """Drop the branches that a merged block has kept but no longer calls, so that their parameters are not counted."""
+    for name in [] if isinstance(block, Sized) else list(block._modules):  # A container skips a missing layer.
+        trial = copy.deepcopy(block)
+        delattr(trial, name)
+        with suppress(Exception):  # It needs that one.
+            if all(map(torch.equal, _outputs(trial, call), _outputs(block, call))):
+                block = trial
+    return block
 
 
 def _layout(block: nn.Module) -> object:

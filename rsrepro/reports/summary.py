@@ -95,6 +95,7 @@ def overview(experiment: Experiment, gains: Sequence[Comparison]) -> PrintedTabl
         tables = [table for table in experiment.tables if dataset in experiment.datasets(table)]
         if not tables:
             continue
+        tables = [table for table in tables if table.rows[1:]] or tables  # A study may have only a sweep.
         baseline = tables[0].baseline
         models = dict.fromkeys([baseline, *(row.model for row in tables[0].rows)])
         for table in tables[1:]:

@@ -42,6 +42,15 @@ MERGED = {
             def fuse_convs(self):
                 self.joined()
         """,
+    "keeps its old branch": """
+        class Mine(Branches):
+            def forward(self, x):
+                return self.wide(x) if hasattr(self, "deployed") else super().forward(x)
+
+            def switch_to_deploy(self):
+                self.old, self.deployed = self.narrow, True
+                self.joined()
+        """,
     "by the block that holds it": """
         class Inner(Branches):
             def switch_to_deploy(self):
