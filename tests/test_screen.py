@@ -178,7 +178,7 @@ def test_a_sweep_is_confirmed_only_against_its_own_baseline(workspace):
     assert api.plan_screen("s.yaml").models("d") == expected
     assert api.plan("s.yaml", confirm=True).models("d") == expected
     fabricate(workspace, "s.yaml", seeds=1)
-    assert re.search(r"(?m)^\S.*fraction=0.5 .* 1 seed$", rsrepro("report", "--no-figures").output)
+    assert re.search(r"(?m)^fraction=0.5 .* 1 seed$", rsrepro("report", "--no-figures").output)
     Path("s.yaml").write_text("datasets: [d]\nmodules: [p2]\nsweep: {lr0: [0.01, 0.02]}")
     with pytest.raises(api.UserError, match=r"gains are over yolov8n\+lr0-0.01\+p2"):
         api.plan("s.yaml", tables=["sweep-lr0-d"], confirm=True)
