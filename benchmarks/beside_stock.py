@@ -39,12 +39,11 @@ def timed(label: str) -> Iterator[None]:
 
 
 def ours(workspace: Workspace, split: Split, request: Request) -> None:
-    folders = [RunFolder.of(workspace, spec.id) for spec in request.run_specs()]
-    if any(folder.path.exists() for folder in folders):
+    if any(RunFolder.of(workspace, spec.id).path.exists() for spec in request.run_specs()):
         raise SystemExit("These runs were begun before, so their time cannot be measured. Use other seeds.")
     with timed("rsrepro"):
-        api.train(request, options=api.LaunchOptions(devices=["cpu"]), workspace=workspace.root)
-    for folder, spec in zip(folders, request.run_specs(), strict=True):
+        summary = api.train(request, options=api.LaunchOptions(devices=["cpu"]), workspace=workspace.root)
+    for folder, spec in ((run.folder, run.spec) for run in summary.runs):  # Running a model may change its ids.
         if (result := folder.result()) is None:
             raise SystemExit(f"{spec.model.name} did not finish. See rsrepro status.")
         today = accuracy(Detections.load(folder.detections("strict")), Labels.of(split.val), PRESENT_RULE)
