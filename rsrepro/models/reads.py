@@ -159,6 +159,7 @@ def watch_reads() -> None:
     # These do not call `open`, or not by its name.
     for owner, name in (
         (cv2, "imread"),
+        (os.path, "getsize"),
         *((np, name) for name in ("fromfile", "genfromtxt", "loadtxt")),
         (safetensors, "safe_open"),
         (safetensors.torch, "safe_open"),
@@ -169,7 +170,7 @@ def watch_reads() -> None:
     for owner, names in ((os.path, ("exists", "isfile", "isdir")), (Path, ("exists", "is_file", "is_dir"))):
         for name in names:
             setattr(owner, name, _Redirected(getattr(owner, name), "exists"))
-    os.environ.__class__ = _WatchedEnviron
+    os.environ.__class__ = getattr(os, "environb", os.environ).__class__ = _WatchedEnviron  # Windows has only one.
     sys.addaudithook(_audit)
 
 
@@ -241,16 +242,17 @@ class _Redirected:
 class _WatchedEnviron(os._Environ):
     """The class of `os.environ`. A library's own variables are not the user's, also where the user's code calls it."""
 
-    def __getitem__(self, name: str) -> str:
+    def __getitem__(self, name: Any) -> Any:
         if not (reads := self._direct_reader()):
             return super().__getitem__(name)
-        if (value := reads.variable(name, self.get(name))) is None:
+        text = os.fsdecode(name)
+        if (value := reads.variable(text, os.environ.get(text))) is None:
             raise KeyError(name)
-        return value
+        return os.fsencode(value) if isinstance(name, bytes) else value
 
     def __setitem__(self, name: str, value: str) -> None:
         if reads := self._direct_reader():
-            reads.note_written(name)
+            reads.note_written(os.fsdecode(name))
         super().__setitem__(name, value)
 
     def __iter__(self) -> Iterator[str]:

@@ -143,4 +143,7 @@ def test_a_job_that_is_requeued_cancelled_and_submitted_again_ends_with_a_local_
     wait_until(lambda: not queued_jobs(workspace))
     assert final_weights(workspace) == undisturbed
     assert all(folder.cost() for folder in list_runs(workspace))
-    assert "nothing to submit" in submit(workspace, "--slurm=main").output
+    # Speeds are timed again if the machine was busy, as it may be beside other tests.
+    is_timed = all(folder.cost().fps for folder in list_runs(workspace))
+    output = submit(workspace, "--slurm=main").output
+    assert ("Submitted" in output, "nothing to submit" in output) == (False, is_timed)

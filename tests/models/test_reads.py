@@ -80,6 +80,7 @@ def replayed(project, model):
     [
         "os.environ['KERNEL']",
         "os.getenv('KERNEL', 0)",
+        "getattr(os, 'environb', {}).get(b'KERNEL') or os.environ['KERNEL']",
         "os.path.expandvars('$KERNEL')",
         "json.load(open('k.txt'))",
         "open(file='../k.txt').read()",
