@@ -11,8 +11,8 @@ from rsrepro.api._data import split
 from rsrepro.launch.options import LaunchOptions, Observer, SlurmOptions
 
 if TYPE_CHECKING:
+    from rsrepro.launch.doctor import Diagnosis
     from rsrepro.launch.launcher import LaunchSummary, TimeEstimate
-    from rsrepro.launch.resources import Diagnosis
     from rsrepro.launch.slurm import MakeObserver, Submission
     from rsrepro.studies.recipe import Value
     from rsrepro.studies.request import Request
@@ -227,6 +227,6 @@ def compare(
 
 def doctor(*, devices: Sequence[str] = (), workspace: AnyPath | None = None) -> Iterator[Diagnosis]:
     """Check this machine's cards, torch build, kernels and fast path, and yield each finding as it is made."""
-    from rsrepro.launch.resources import examine
+    from rsrepro.launch.doctor import examine
 
     return examine(open_workspace(workspace, migrate=False), devices)

@@ -153,7 +153,7 @@ def detect_subset(
     """Detect as the run did in validation. Torch is imported here, since stored detections and files need none."""
     import torch
 
-    from rsrepro.launch.resources import working_gpu
+    from rsrepro.launch.gpus import working_gpu
     from rsrepro.models.detector import place
     from rsrepro.models.inference import detect_images, stretches
     from rsrepro.training.validation import detect_samples

@@ -20,7 +20,7 @@ from rsrepro.models.inference import LetterboxParams, letterbox, network_input, 
 from rsrepro.runs.find import describe_run, run_classes
 from rsrepro.splits.info import SplitInfo, split_info
 from rsrepro.studies.request import RunSpec
-from rsrepro.training.examples import Examples
+from rsrepro.training.examples import ExampleImages
 from rsrepro.utils import MAX_DETECTIONS
 from rsrepro.workspace import Workspace
 
@@ -64,7 +64,7 @@ def _test_image(workspace: Workspace, spec: RunSpec) -> Tensor:
     """Return a validation image as a square input, or a made-up one where the dataset is gone."""
     imgsz = spec.recipe.imgsz
     with suppress(UserError):
-        image = next(iter(Examples(workspace, spec).of_scenes.values()))
+        image = next(iter(ExampleImages(workspace, spec).shown.values()))
         params = LetterboxParams.centred(image.shape[:2], imgsz, (imgsz, imgsz))
         return network_input(letterbox([resize(image, imgsz)], [params], (imgsz, imgsz)), torch.device("cpu"))
     return blotches(imgsz, seed=1)

@@ -22,7 +22,7 @@ from rsrepro.evaluation.evaluate import class_ids_in, detect_subset, respelt
 from rsrepro.evaluation.formats import Outputs
 from rsrepro.evaluation.trainer_folder import TrainerFolder, find_folders
 from rsrepro.files import file_sha256
-from rsrepro.launch.resources import working_gpu
+from rsrepro.launch.gpus import working_gpu
 from rsrepro.metrics.detections import Detections, Labels
 from rsrepro.metrics.scores import ScoredSubset, ScoringProtocol
 from rsrepro.metrics.scoring import accuracy

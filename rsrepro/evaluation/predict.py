@@ -22,7 +22,7 @@ from rsrepro.datasets.images import BadImage, inspect_images, pixels_for_predict
 from rsrepro.datasets.record import Pixels
 from rsrepro.errors import UserError
 from rsrepro.evaluation.formats import Outputs, coco_annotations, task1_files, task1_names
-from rsrepro.launch.resources import working_gpu
+from rsrepro.launch.gpus import working_gpu
 from rsrepro.metrics.detections import Boxes, Detections
 from rsrepro.metrics.matching import find_pairs, nms
 from rsrepro.metrics.scores import ScoringProtocol

@@ -17,9 +17,9 @@ from rsrepro.errors import UserError, summarise_error
 from rsrepro.files import require_locks, try_lock
 from rsrepro.host import usable_cores, usable_memory_bytes
 from rsrepro.launch import tasks
+from rsrepro.launch.gpus import Gpu, survey_gpus
 from rsrepro.launch.options import JobProgress, LaunchOptions, Observer
 from rsrepro.launch.pool import Stop, Stopped, WorkerError, WorkerPool
-from rsrepro.launch.resources import Gpu, survey_gpus
 from rsrepro.launch.scheduler import Scheduler
 from rsrepro.launch.workload import (
     PROCESS_BYTES,

@@ -1,4 +1,4 @@
-"""Check that a run's files and a split's scenes are intact, and belong where they lie. Nothing here needs torch."""
+"""Check that a run's files and a split's examples are intact, and belong where they lie. Nothing here needs torch."""
 
 import json
 from collections.abc import Iterable
@@ -15,9 +15,9 @@ from rsrepro.metrics.detections import UNREADABLE_ARRAYS
 from rsrepro.metrics.scores import PROTOCOLS
 from rsrepro.records import Record, arrays_checksum, arrays_sha256, read_checksummed
 from rsrepro.runs.analysis import Analyses
+from rsrepro.runs.examples import ExampleFolder
 from rsrepro.runs.folder import Analysis, Cost, Progress, Result, RunFolder
 from rsrepro.runs.old_formats import TensorFile, are_weights_intact
-from rsrepro.runs.scenes import SceneFolder
 from rsrepro.studies.request import RunSpec
 
 
@@ -63,11 +63,11 @@ def is_intact_small_file(path: Path) -> bool:
     return False
 
 
-def whole_scene_files(folder: SceneFolder) -> list[Path] | None:
+def intact_example_files(folder: ExampleFolder) -> list[Path] | None:
     """List the images and then their index, or return None if any is missing or damaged."""
     index = folder.path / "scenes.json"
-    if is_plain_file(index) and (scenes := folder.load()):
-        images = list(dict.fromkeys(map(folder.image, scenes.scenes)))
+    if is_plain_file(index) and (examples := folder.load()):
+        images = list(dict.fromkeys(map(folder.image, examples.scenes)))
         with suppress(OSError, Image.DecompressionBombError):
             for path in images:
                 if not is_plain_file(path):

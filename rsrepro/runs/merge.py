@@ -20,16 +20,16 @@ from rsrepro.files import file_sha256, replacing, write_atomically
 from rsrepro.metrics.scores import PROTOCOLS
 from rsrepro.records import Record, read_checksummed, write_checksummed
 from rsrepro.runs.analysis import Analyses
+from rsrepro.runs.examples import ExampleFolder
 from rsrepro.runs.folder import SCORINGS, Result, RunFolder, list_runs
 from rsrepro.runs.integrity import (
     checkpoint_steps,
     damaged_files,
+    intact_example_files,
     is_intact_small_file,
     is_plain_file,
-    whole_scene_files,
 )
 from rsrepro.runs.requests import SavedRequest, list_requests, named_runs, request_files
-from rsrepro.runs.scenes import SceneFolder
 from rsrepro.runs.supplement import Supplements
 from rsrepro.runs.tries import TRIES_FILE, carry_tries
 from rsrepro.splits.info import list_splits
@@ -111,7 +111,7 @@ def merge(
         for path in sorted(path for store in (source.weights, source.reads) for path in store.glob("[0-9a-f]" * 64)):
             merger.skip_if_damaged(merger.merge_content, path)
         for path in sorted(source.scenes.glob("*/")):
-            merger.skip_if_damaged(merger.merge_scenes, path)
+            merger.skip_if_damaged(merger.merge_examples, path)
     # Any other try comes with its request.
     if (source.root / TRIES_FILE).exists() or publication:
         merger.skip_if_damaged(merger.merge_tries)
@@ -230,11 +230,11 @@ class _Merger:
                 lambda each: not self.publication or bool({each.dataset, each.split_id} & shown),
             )
 
-    def merge_scenes(self, path: Path) -> None:
-        ours = SceneFolder(self._target.scenes / path.name)
-        if whole_scene_files(ours) is None:
+    def merge_examples(self, path: Path) -> None:
+        ours = ExampleFolder(self._target.scenes / path.name)
+        if intact_example_files(ours) is None:
             with _reading(path):
-                files = whole_scene_files(SceneFolder(path))
+                files = intact_example_files(ExampleFolder(path))
             if files is None:
                 raise _DamagedError(f"{path} is damaged.")
             _copy(files, ours.path)

@@ -14,14 +14,14 @@ from rsrepro.errors import UserError
 from rsrepro.files import file_sha256, write_atomically
 from rsrepro.models.inference import prepare_images, resized_size
 from rsrepro.models.yolo import YoloDetector
-from rsrepro.runs.scenes import SceneFolder, Scenes, choose_scenes
+from rsrepro.runs.examples import ExampleFolder, Examples, choose_examples
 from rsrepro.splits.info import split_command
 from rsrepro.splits.split import Split, take_fraction
 from rsrepro.splits.store import load_split
 from rsrepro.studies.request import RunSpec
 from rsrepro.workspace import Workspace
 
-IMAGE_SIDE_PX = 1024  # The longest side that is stored of a scene.
+IMAGE_SIDE_PX = 1024  # The longest side that is stored of an example.
 HEATMAP_SIDE_PX = 256
 TIMED_IMAGES = 10
 
@@ -49,31 +49,31 @@ def heatmap(detector: YoloDetector, image_bgr: NDArray, imgsz: int) -> NDArray[n
     return cv2.resize(heat, stored_hw[::-1], interpolation=cv2.INTER_AREA).astype(np.float32)
 
 
-class Examples:
-    """The validation images that are timed on and shown, for all runs with this one's split and fraction."""
+class ExampleImages:
+    """The validation images for figures and for timing. Runs with the same split and fraction share them."""
 
     def __init__(self, workspace: Workspace, spec: RunSpec) -> None:
-        self.folder = SceneFolder.of(workspace, spec)
+        self.folder = ExampleFolder.of(workspace, spec)
         self._workspace, self._spec = workspace, spec
 
-    def store_scenes(self) -> None:
-        for scene, image in zip(self._scenes.scenes, self.of_scenes.values(), strict=True):
+    def store(self) -> None:
+        for example, image in zip(self._examples.scenes, self.shown.values(), strict=True):
             size_hw = resized_size(image.shape[:2], min(IMAGE_SIDE_PX, max(image.shape[:2])))
             smaller = cv2.resize(image, size_hw[::-1], interpolation=cv2.INTER_AREA)
-            write_atomically(self.folder.image(scene), cv2.imencode(".jpg", smaller)[1].tobytes())
-        self.folder.save(self._scenes)
+            write_atomically(self.folder.image(example), cv2.imencode(".jpg", smaller)[1].tobytes())
+        self.folder.save(self._examples)
 
     @cached_property
     def _split(self) -> Split:
         return take_fraction(load_split(self._workspace, self._spec.split_id), self._spec.recipe.fraction)
 
     @cached_property
-    def _scenes(self) -> Scenes:
-        return self.folder.load() or choose_scenes(self._split.val)
+    def _examples(self) -> Examples:
+        return self.folder.load() or choose_examples(self._split.val)
 
     @cached_property
-    def of_scenes(self) -> dict[int, NDArray]:
-        return {scene.val_index: self._read(self._split.val[scene.val_index]) for scene in self._scenes.scenes}
+    def shown(self) -> dict[int, NDArray]:
+        return {example.val_index: self._read(self._split.val[example.val_index]) for example in self._examples.scenes}
 
     @cached_property
     def timed(self) -> list[NDArray]:

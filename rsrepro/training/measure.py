@@ -21,12 +21,12 @@ from rsrepro.models.size import measure_layers, measure_size, size_in_mb
 from rsrepro.models.speed import precision, time_in_turns
 from rsrepro.models.yolo import YoloDetector
 from rsrepro.runs.cost import Cost, Timing, describe_setup, table_speeds
+from rsrepro.runs.examples import ExampleFolder, load_heatmaps, save_heatmaps
 from rsrepro.runs.folder import RunFolder
-from rsrepro.runs.scenes import SceneFolder, load_heatmaps, save_heatmaps
 from rsrepro.studies.request import Request, RunSpec
 from rsrepro.studies.study import figures_on
 from rsrepro.training.checkpoint import load_trained
-from rsrepro.training.examples import Examples, heatmap
+from rsrepro.training.examples import ExampleImages, heatmap
 from rsrepro.training.machine import device_name
 from rsrepro.utils import OnProgress, counted, silent
 from rsrepro.workspace import Workspace
@@ -83,7 +83,7 @@ class _Measurer:
     def __init__(self, workspace: Workspace, device: torch.device) -> None:
         self.problems: list[str] = []
         self._workspace, self._device = workspace, device
-        self._images: dict[SceneFolder, Examples] = {}
+        self._images: dict[ExampleFolder, ExampleImages] = {}
         threads = f", {counted(torch.get_num_threads(), 'thread')}" if device.type == "cpu" else ""
         cpu = device_name(torch.device("cpu"))
         self._setup = {"device": device_name(device) + threads, "precision": precision(device), "cpu": cpu}
@@ -114,12 +114,12 @@ class _Measurer:
         return measurements
 
     def missing_figure_data(self, specs: Sequence[RunSpec], mapped: Sequence[RunSpec]) -> list[Measurement]:
-        """List the scene images that are missing, and the missing heat maps of the `mapped` runs."""
+        """List the examples that are missing, and the missing heat maps of the `mapped` runs."""
         all_images = dict.fromkeys(map(self._images_of, specs))
-        measurements: list[Measurement] = [images.store_scenes for images in all_images if not images.folder.load()]
+        measurements: list[Measurement] = [images.store for images in all_images if not images.folder.load()]
         for spec, protocol in product(mapped, PROTOCOLS):
-            scenes = self._images_of(spec).folder.load()
-            if scenes is None or load_heatmaps(self._folder(spec), protocol, scenes) is None:
+            examples = self._images_of(spec).folder.load()
+            if examples is None or load_heatmaps(self._folder(spec), protocol, examples) is None:
                 measurements.append(partial(self._store_heatmaps, spec, protocol))
         return measurements
 
@@ -163,12 +163,12 @@ class _Measurer:
     def _store_heatmaps(self, spec: RunSpec, protocol: ScoringProtocol) -> None:
         detector = place(load_trained(self._workspace, spec, protocol), self._device)
         if isinstance(detector, YoloDetector):
-            images = self._images_of(spec).of_scenes
+            images = self._images_of(spec).shown
             maps = {index: heatmap(detector, image, spec.recipe.imgsz) for index, image in images.items()}
             save_heatmaps(self._folder(spec), protocol, maps)
 
-    def _images_of(self, spec: RunSpec) -> Examples:
-        images = Examples(self._workspace, spec)
+    def _images_of(self, spec: RunSpec) -> ExampleImages:
+        images = ExampleImages(self._workspace, spec)
         return self._images.setdefault(images.folder, images)
 
     def _folder(self, spec: RunSpec) -> RunFolder:

@@ -9,11 +9,11 @@ import torch
 
 from rsrepro import api, host
 from rsrepro.errors import UserError, explain
-from rsrepro.launch import resources, tasks, trials
+from rsrepro.launch import gpus, tasks, trials
+from rsrepro.launch.gpus import Gpu, working_gpu
 from rsrepro.launch.launcher import Launcher
 from rsrepro.launch.options import LaunchOptions, Observer
 from rsrepro.launch.pool import Stop, Stopped, WorkerError, WorkerPool
-from rsrepro.launch.resources import Gpu, working_gpu
 from rsrepro.launch.scheduler import Scheduler
 from rsrepro.launch.trials import check_device
 from rsrepro.launch.workload import ModelProfile, ResourceEstimate
@@ -126,7 +126,7 @@ def test_a_run_is_scored_in_half_precision_only_where_the_card_has_it(tmp_path, 
     workspace, used = Workspace.open(tmp_path / "work", create=True), []
     _, spec = finished_run(workspace, small_split(workspace, "own"), amp=True)
     small_split(workspace, "other", seed=1)
-    monkeypatch.setattr(resources, "working_gpu", lambda _: Gpu("cuda:0", card, 10**10))
+    monkeypatch.setattr(gpus, "working_gpu", lambda _: Gpu("cuda:0", card, 10**10))
     monkeypatch.setattr("rsrepro.evaluation.predict.load_trained", lambda *_: None)
     monkeypatch.setattr("rsrepro.training.validation.detect_samples", detect_samples)
     api.evaluate(spec.id, "other", workspace=workspace.root)

@@ -12,15 +12,15 @@ from torch import nn
 from rsrepro import api
 from rsrepro.datasets.synthetic import write_scenes
 from rsrepro.errors import UserError
-from rsrepro.launch.resources import Gpu
+from rsrepro.launch.gpus import Gpu
 from rsrepro.metrics.detections import Detections, Labels
 from rsrepro.models.speed import time_in_turns
 from rsrepro.models.yolo import DetectV8, YoloDetector
 from rsrepro.runs.cost import table_speeds
+from rsrepro.runs.examples import ExampleFolder, load_heatmaps
 from rsrepro.runs.folder import RunFolder
 from rsrepro.runs.merge import export_results, merge
 from rsrepro.runs.requests import save_request
-from rsrepro.runs.scenes import SceneFolder, load_heatmaps
 from rsrepro.splits.make import make_split
 from rsrepro.splits.store import load_split
 from rsrepro.studies.plan import plan
@@ -189,7 +189,7 @@ def test_an_edited_image_is_never_stored_as_a_scene(copy):
 
 def test_a_damaged_heat_map_is_not_used_and_is_made_again(copy):
     workspace, request, (first, _) = copy
-    scenes = SceneFolder.of(workspace, first.spec()).load()
+    scenes = ExampleFolder.of(workspace, first.spec()).load()
     path = first.path / "last-heatmaps.npz"
     path.write_bytes(path.read_bytes()[:200])
     assert load_heatmaps(first, "strict", scenes) is None

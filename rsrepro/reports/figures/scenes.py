@@ -25,8 +25,8 @@ from rsrepro.reports.figures.pictures import (
     heatmaps_plot,
 )
 from rsrepro.reports.render.table import PrintedFigure
+from rsrepro.runs.examples import Example, ExampleFolder, Examples, example_of, load_heatmaps
 from rsrepro.runs.folder import RunFolder
-from rsrepro.runs.scenes import Scene, SceneFolder, Scenes, load_heatmaps, scene_of
 from rsrepro.splits.split import take_fraction
 from rsrepro.splits.store import load_split
 from rsrepro.studies.request import RunSpec
@@ -44,7 +44,7 @@ Stored = TypeVar("Stored")
 class _Shown(NamedTuple):
     """An image in a figure."""
 
-    scene: Scene
+    scene: Example
     image: SceneImage
     spec: RunSpec  # Of some run that was scored on it. Runs on another fold or fraction were not.
     subset: ScoredSubset = "val"
@@ -82,7 +82,7 @@ def detections(data: FigureData, kinds: Sequence[SceneKind], images: Sequence[st
 def heatmaps(data: FigureData, kinds: Sequence[SceneKind]) -> PrintedFigure:
     """Describe the figure of each model's heat maps over the chosen scenes."""
     stored, shown = _chosen(data, kinds)
-    load = partial(load_heatmaps, protocol=data.experiment.protocol, scenes=stored)
+    load = partial(load_heatmaps, protocol=data.experiment.protocol, examples=stored)
     reason = "No heat maps are stored for {}. They need an anchor-free YOLO head."
     seeds, maps = _of_first_seeds(data, shown[0].spec, load, reason, _REMEDY)
     heat = [[by_scene[each.scene.val_index] for by_scene in maps] for each in shown]
@@ -93,10 +93,10 @@ def heatmaps(data: FigureData, kinds: Sequence[SceneKind]) -> PrintedFigure:
     return PrintedFigure(data.caption(text), partial(heatmaps_plot, [each.image for each in shown], data.labels, heat))
 
 
-def _chosen(data: FigureData, kinds: Sequence[SceneKind]) -> tuple[Scenes, list[_Shown]]:
+def _chosen(data: FigureData, kinds: Sequence[SceneKind]) -> tuple[Examples, list[_Shown]]:
     """Take all the scenes of a single kind, or the first of each where there are several kinds or many panels."""
     spec = data.rows[0].done[0].spec
-    folder = SceneFolder.of(data.experiment.workspace, spec)
+    folder = ExampleFolder.of(data.experiment.workspace, spec)
     if (stored := folder.load()) is None:
         raise FigureUnavailable("This workspace holds no pictures of scenes.", _REMEDY)
     limit = None if len(kinds) == 1 and len(data.rows) < MAX_SIDE_BY_SIDE else 1
@@ -141,7 +141,7 @@ def _named(data: FigureData, names: Iterable[str]) -> Iterator[_Shown]:
             raise FigureUnavailable(f"{sample.path} has moved or changed since the split was made.")
         picture = Image.fromarray(read_image(path, split.info.pixels)[..., ::-1])
         picture.thumbnail((_LONGEST_SIDE_PX, _LONGEST_SIDE_PX))
-        scene = scene_of(sample, index)
+        scene = example_of(sample, index)
         yield _Shown(scene, _scene_image(scene, picture, data.classes), spec, subset)
 
 
@@ -151,7 +151,7 @@ def _is_called(path: str, name: str) -> bool:
     return any(f"/{each}".endswith(ending) for each in (path, path.rpartition(".")[0]))
 
 
-def _scene_image(scene: Scene, picture: Image.Image, classes: Sequence[str]) -> SceneImage:
+def _scene_image(scene: Example, picture: Image.Image, classes: Sequence[str]) -> SceneImage:
     return SceneImage(
         KIND_NAMES[scene.kind].capitalize() if scene.kind else "",
         scene.path.rpartition("/")[2],
@@ -187,7 +187,7 @@ def _of_first_seeds(
     return seeds, found
 
 
-def _outcomes(scene: Scene, detections: Detections, classes: Sequence[str]) -> SceneOutcomes:
+def _outcomes(scene: Example, detections: Detections, classes: Sequence[str]) -> SceneOutcomes:
     found, objects = detections.where(detections.image_index == scene.val_index), scene.labels()
     pairs = match_once(found, objects, TRUE_IOU)
     return SceneOutcomes(
@@ -201,7 +201,7 @@ def _which_runs(seeds: Sequence[int]) -> str:
     return f"each model's first seed ({listed(map(str, sorted(set(seeds))))})"
 
 
-def _rule(stored: Scenes, shown: Sequence[_Shown], kinds: Sequence[SceneKind]) -> str:
+def _rule(stored: Examples, shown: Sequence[_Shown], kinds: Sequence[SceneKind]) -> str:
     present = [kind for kind in kinds if any(each.scene.kind == kind for each in shown)]
     rules = "; ".join(f"{KIND_NAMES[kind]} means {stored.rules[kind]}" for kind in present)
     text = f"Scenes are chosen by their labels alone: {rules}, {stored.limits}."
@@ -209,6 +209,6 @@ def _rule(stored: Scenes, shown: Sequence[_Shown], kinds: Sequence[SceneKind]) -
     return f"{text} {_none_qualifies(stored, absent)}" if absent else text
 
 
-def _none_qualifies(stored: Scenes, kinds: Sequence[SceneKind]) -> str:
+def _none_qualifies(stored: Examples, kinds: Sequence[SceneKind]) -> str:
     rules = " or ".join(f"{KIND_NAMES[kind]} ({stored.rules[kind]})" for kind in kinds)
     return f"No validation image qualifies as {rules}."

@@ -13,8 +13,8 @@ from rsrepro.files import write_atomically
 from rsrepro.metrics.detections import Detections
 from rsrepro.reports.figures.draw import list_figures
 from rsrepro.reports.gather import list_experiments
+from rsrepro.runs.examples import Example, ExampleFolder, Examples
 from rsrepro.runs.folder import RunFolder
-from rsrepro.runs.scenes import Scene, SceneFolder, Scenes
 from rsrepro.splits.store import load_split
 from tests.reports.fabricate import add_split, ask, diverge, fabricate, finish, make_workspace
 
@@ -143,17 +143,17 @@ def test_a_users_dataset_gets_the_papers_figures_and_no_spoke_for_an_unscored_cl
 
 
 def store_scene(workspace, spec, scene):
-    image, folder = io.BytesIO(), SceneFolder.of(workspace, spec)
+    image, folder = io.BytesIO(), ExampleFolder.of(workspace, spec)
     Image.new("RGB", (8, 8)).save(image, "JPEG")
     write_atomically(folder.image(scene), image.getvalue())
-    folder.save(Scenes(rules={"dense": "d", "small": "s", "multiscale": "m"}, limits="", scenes=(scene,)))
+    folder.save(Examples(rules={"dense": "d", "small": "s", "multiscale": "m"}, limits="", scenes=(scene,)))
 
 
 def test_rotated_boxes_are_matched_and_drawn_as_they_lie(workspace):
     spec = fabricate(workspace, "ffr", tables=[3], models=["yolov8n"], seeds=1, **SHORT).run_specs()[0]
     ship, crossing = (32, 32, 40, 4, np.pi / 4), (32, 32, 40, 4, -np.pi / 4)  # Their enclosing boxes are the same.
     objects = {"boxes_xyxy": [(16, 16, 48, 48)], "oriented_boxes": [ship], "class_ids": [0]}
-    store_scene(workspace, spec, Scene(kind="dense", val_index=0, path="a.jpg", width=64, height=64, **objects))
+    store_scene(workspace, spec, Example(kind="dense", val_index=0, path="a.jpg", width=64, height=64, **objects))
     detections = Detections.from_rows([np.array([[*crossing, 0.9, 0]], np.float32)])
     detections.save(RunFolder.of(workspace, spec.id).detections("paper"))
     true, missed, false = boxes_of(figures_of(workspace)["figure-9-nwpu"])
@@ -165,7 +165,9 @@ def test_boxes_are_true_missed_or_false_by_the_protocols_own_detections(workspac
     request = fabricate(workspace, "ffr", tables=[3], models=["yolov8n"], seeds=2, **SHORT)
     spec = request.run_spec("yolov8n", "nwpu", 96)
     boxes = [(0, 0, 10, 10), (20, 20, 30, 30), (40, 40, 50, 50)]
-    scene = Scene(kind="dense", val_index=7, path="a/b.jpg", width=64, height=64, boxes_xyxy=boxes, class_ids=(0, 0, 0))
+    scene = Example(
+        kind="dense", val_index=7, path="a/b.jpg", width=64, height=64, boxes_xyxy=boxes, class_ids=(0, 0, 0)
+    )
     store_scene(workspace, spec, scene)
     rows = [
         [1, 0, 10, 10, 0.9, 0],

@@ -1,4 +1,4 @@
-"""Choose and store the few validation images that figures show, and their heat maps, so a report needs no dataset."""
+"""Choose and store the examples: the few validation images that figures show. A report then needs no dataset."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,12 +19,12 @@ from rsrepro.studies.request import RunSpec
 from rsrepro.studies.study import SceneKind
 from rsrepro.workspace import Workspace
 
-SCENES_PER_KIND = 3
+EXAMPLES_PER_KIND = 3
 MAX_OBJECTS = 100  # More boxes cannot be told apart in print.
 COCO_SMALL_PX = 32
 
 
-class Scene(Record):
+class Example(Record):
     """A validation image that figures show, with its objects."""
 
     kind: SceneKind | None  # None for one that a study names, which is not stored.
@@ -45,70 +45,70 @@ class Scene(Record):
         return Labels(np.full(len(boxes), self.val_index), np.array(self.class_ids, int), boxes)
 
 
-class Scenes(Record):
-    """The scenes of one split, and how they were chosen."""
+class Examples(Record):
+    """The examples of one split, and how they were chosen."""
 
     rules: dict[SceneKind, str]  # How each kind was chosen, for captions.
     limits: str  # What holds for every kind, likewise.
-    scenes: tuple[Scene, ...]  # Within a kind, the best fit comes first.
+    scenes: tuple[Example, ...]  # The name is a stored key. Within a kind, the best fit comes first.
 
 
 @dataclass(frozen=True)
-class SceneFolder:
-    """The folder that holds the scenes' list and a JPEG copy of each image."""
+class ExampleFolder:
+    """The folder that holds the examples' list and a JPEG copy of each image."""
 
     path: Path
 
     @classmethod
-    def of(cls, workspace: Workspace, spec: RunSpec) -> "SceneFolder":
+    def of(cls, workspace: Workspace, spec: RunSpec) -> "ExampleFolder":
         """Return the folder that is shared by all runs with the same validation images."""
         return cls(workspace.scenes / f"{spec.split_id}-{spec.recipe.fraction}")
 
-    def image(self, scene: Scene) -> Path:
-        return self.path / f"{scene.val_index}.jpg"
+    def image(self, example: Example) -> Path:
+        return self.path / f"{example.val_index}.jpg"
 
-    def save(self, scenes: Scenes) -> None:
-        write_checksummed(self.path / "scenes.json", scenes, self.path.name)
+    def save(self, examples: Examples) -> None:
+        write_checksummed(self.path / "scenes.json", examples, self.path.name)
 
-    def load(self) -> Scenes | None:
+    def load(self) -> Examples | None:
         """Read the list, or return None unless it is intact and every image is there."""
-        scenes = read_checksummed(self.path / "scenes.json", Scenes, self.path.name)
-        return scenes if scenes and all(self.image(scene).exists() for scene in scenes.scenes) else None
+        examples = read_checksummed(self.path / "scenes.json", Examples, self.path.name)
+        return examples if examples and all(self.image(example).exists() for example in examples.scenes) else None
 
 
-def choose_scenes(val: Sequence[Sample]) -> Scenes:
-    """Choose the best images of each kind, each once. Ties go to the earlier one, in an order that content fixes."""
+def choose_examples(val: Sequence[Sample]) -> Examples:
+    """Choose the best images of each kind, each once. A tie goes to the image that comes first in the split."""
     rules = _rules(val)
     areas = {index: Labels.of([each]).areas for index, each in enumerate(val) if 0 < len(each.class_ids) <= MAX_OBJECTS}
     main_class = {index: int(np.bincount(val[index].class_ids).argmax()) for index in areas}
     scores = {kind: {index: float(score(areas[index])) for index in areas} for kind, (_, score) in rules.items()}
     chosen: dict[int, SceneKind] = {}
     # The kinds take turns, so that a small validation set still yields one of each.
-    for _ in range(SCENES_PER_KIND):
+    for _ in range(EXAMPLES_PER_KIND):
         for kind, score_of in scores.items():
             shown = {main_class[index] for index in chosen if chosen[index] == kind}
             candidates = [index for index in areas if score_of[index] > 0 and index not in chosen]
             if candidates:
                 chosen[max(candidates, key=lambda index: (main_class[index] not in shown, score_of[index]))] = kind
-    return Scenes(
+    return Examples(
         rules={kind: words for kind, (words, _) in rules.items()},
         limits=f"among validation images with at most {MAX_OBJECTS} objects, varying the main class where possible",
-        scenes=tuple(scene_of(val[index], index, kind) for index, kind in chosen.items()),
+        scenes=tuple(example_of(val[index], index, kind) for index, kind in chosen.items()),
     )
 
 
 def save_heatmaps(folder: RunFolder, protocol: ScoringProtocol, by_val_index: Mapping[int, NDArray]) -> None:
-    """Store a checkpoint's heat maps, each under its scene's `val_index`."""
+    """Store a checkpoint's heat maps, each under its example's `val_index`."""
     arrays: dict[str, Any] = {str(index): heat.astype(np.float16) for index, heat in by_val_index.items()}
     with replacing(_heatmaps_path(folder, protocol)) as file:
         np.savez_compressed(file, **arrays)
 
 
-def load_heatmaps(folder: RunFolder, protocol: ScoringProtocol, scenes: Scenes) -> dict[int, NDArray] | None:
-    """Read the maps by `val_index`, or return None unless every scene has one."""
+def load_heatmaps(folder: RunFolder, protocol: ScoringProtocol, examples: Examples) -> dict[int, NDArray] | None:
+    """Read the maps by `val_index`, or return None unless every example has one."""
     try:
         with np.load(_heatmaps_path(folder, protocol)) as arrays:
-            return {scene.val_index: arrays[str(scene.val_index)] for scene in scenes.scenes}
+            return {example.val_index: arrays[str(example.val_index)] for example in examples.scenes}
     except UNREADABLE_ARRAYS:
         return None
 
@@ -129,8 +129,8 @@ def _rules(val: Sequence[Sample]) -> dict[SceneKind, tuple[str, Callable[[NDArra
     }
 
 
-def scene_of(sample: Sample, val_index: int, kind: SceneKind | None = None) -> Scene:
-    return Scene(
+def example_of(sample: Sample, val_index: int, kind: SceneKind | None = None) -> Example:
+    return Example(
         kind=kind,
         val_index=val_index,
         path=sample.path,
