@@ -1,4 +1,4 @@
-"""Hash and lock files, and write them so that a reader sees the old one or the new one, and never half of either."""
+"""Hash and lock files, write them so that a reader never sees half of one, and remember which ones rsrepro wrote."""
 
 import errno
 import hashlib
@@ -6,8 +6,8 @@ import os
 import sys
 import time
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -43,6 +43,56 @@ def write_atomically(path: Path, content: bytes | str) -> None:
 def file_sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def is_plain_file(path: Path) -> bool:
+    return path.is_file() and not path.is_symlink()
+
+
+def shown_path(path: Path) -> str:
+    """Write a full path as seen from the current folder, unless that is longer."""
+    is_near = path.drive == Path.cwd().drive
+    return min(os.path.relpath(path), str(path), key=len) if is_near else str(path)
+
+
+class WrittenFiles:
+    """A list of the files that rsrepro wrote, with their hashes. Any other file, or an edited one, is the user's.
+
+    Lines are only added. Add a file before writing it, so that it stays ours after a kill, and for a second command
+    that runs at the same time.
+    """
+
+    def __init__(self, list_file: Path) -> None:
+        self._file = list_file
+        self._lines: set[bytes] = set()
+        self._bytes_read = 0
+
+    def __contains__(self, path: Path) -> bool:
+        return is_plain_file(path) and self._line(path, file_sha256(path)) in self._read()
+
+    def add(self, contents: Mapping[Path, bytes]) -> None:
+        lines = {self._line(path, hashlib.sha256(content).hexdigest()) for path, content in contents.items()}
+        if new := sorted(lines - self._read()):
+            self._file.parent.mkdir(parents=True, exist_ok=True)
+            with self._file.open("ab") as file:
+                file.write(b"".join(b"\n" + line for line in new))  # A kill may have cut the last line short.
+                file.flush()
+                os.fsync(file.fileno())
+
+    def _read(self) -> set[bytes]:
+        """Return the lines, with any that were added since the last call."""
+        with suppress(FileNotFoundError), self._file.open("rb") as file:
+            file.seek(self._bytes_read)
+            added = file.read()
+            self._lines.update(added.splitlines())
+            self._bytes_read += added.rfind(b"\n") + 1  # The last line may still be growing.
+        return self._lines
+
+    def _line(self, path: Path, sha256: str) -> bytes:
+        """Keep a path under the list's own folder relative, so that the folder can be moved."""
+        folder = self._file.parent
+        name = path.relative_to(folder) if path.is_relative_to(folder) else path.resolve()
+        return b" ".join(os.fsencode(f"{sha256}  {name.as_posix()}").splitlines())
 
 
 @contextmanager

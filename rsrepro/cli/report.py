@@ -13,6 +13,7 @@ from rich.text import Text
 
 from rsrepro import api
 from rsrepro.cli.common import ProtocolName, WorkspaceOption, console, progress_bar
+from rsrepro.files import shown_path
 from rsrepro.reports.render.table import TO_FILL, Cell, Chapter, PrintedTable, one_line
 from rsrepro.utils import counted
 from rsrepro.workspace import DEFAULT_WORKSPACE
@@ -63,7 +64,8 @@ def print_report(written: "Report") -> None:
     answer = [] if chapter.headlines else _prose(chapter.answer, "bold")
     for headline in chapter.headlines:
         answer += _prose(headline.text, "bold") + _prose(headline.remarks)
-    ending = [*_other_lines(others), *_warning_lines(written), *_prose(f"Tables and figures: {_shown(_page(written))}")]
+    where = f"Tables and figures: {shown_path(_page(written))}"
+    ending = [*_other_lines(others), *_warning_lines(written), *_prose(where)]
     if chapter.is_screen:  # It has a line for every candidate, and ends with its command.
         tables = [line for table in chapter.tables for line in (*_prose(table.title, "bold"), *_all_lines(table))]
         lines = [*tables, *answer, *ending, *_step_lines(chapter)]
@@ -120,21 +122,15 @@ def _warning_lines(written: "Report") -> list[Text]:
     figures = (figure for chapter in written.chapters for figure in chapter.figures)
     warnings += [f"Not drawn: {each.title}. {each.omitted}" for each in figures if each.is_requested and each.omitted]
     for theirs, ours in written.diverted.items():
-        warnings.append(f"Left alone, since you wrote or edited it: {_shown(theirs)}. Ours is {ours.name}.")
+        warnings.append(f"Left alone, since you wrote or edited it: {shown_path(theirs)}. Ours is {ours.name}.")
     if written.backup:
-        warnings.append(f"The report of an earlier release was replaced. A copy of it is in {_shown(written.backup)}")
+        warnings.append(f"The report of an earlier release was moved to {shown_path(written.backup)}")
     return [line for warning in dict.fromkeys(warnings) for line in _prose(warning, "yellow")]
 
 
 def _page(written: "Report") -> Path:
     """Return the page to look at first: the index, unless there is only one other."""
     return written.index if len(written.pages) > 1 else next(iter(written.pages.values()))
-
-
-def _shown(path: Path) -> str:
-    from rsrepro.reports.sources import shown_path  # It is too slow an import for --help.
-
-    return shown_path(path)
 
 
 def _all_lines(table: PrintedTable) -> Iterator[Text]:

@@ -6,7 +6,6 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -15,16 +14,17 @@ from numpy.typing import NDArray
 
 from rsrepro.datasets.geometry import ORIENTED
 from rsrepro.errors import UserError
-from rsrepro.files import file_sha256, write_atomically
+from rsrepro.files import WrittenFiles, file_sha256, is_plain_file, write_atomically
 from rsrepro.metrics.detections import Detections
 from rsrepro.workspace import Workspace
 
 
-@dataclass(frozen=True)
 class Outputs:
     """A writer that replaces only its own files, which it knows by checksum. An edited file counts as the user's."""
 
-    workspace: Workspace
+    def __init__(self, workspace: Workspace) -> None:
+        self._folder = workspace.cache / "written"
+        self._written = WrittenFiles(self._folder / "list.txt")
 
     def check(self, paths: Iterable[Path]) -> None:
         """Refuse, before any work is done, if one of these places holds something that is not ours."""
@@ -37,17 +37,15 @@ class Outputs:
 
     def write(self, path: Path, content: bytes) -> None:
         self.check([path])
-        write_atomically(path, content)
         with suppress(OSError):  # A workspace that can only be read still predicts.
-            write_atomically(self._record(path), hashlib.sha256(content).hexdigest())
+            self._written.add({path: content})
+        write_atomically(path, content)
 
     def _is_ours(self, path: Path) -> bool:
-        record = self._record(path)
-        is_plain = path.is_file() and not path.is_symlink()
-        return is_plain and record.is_file() and record.read_bytes() == file_sha256(path).encode()
-
-    def _record(self, path: Path) -> Path:
-        return self.workspace.cache / "written" / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:32]
+        # Earlier releases kept each file's checksum in a record of its own.
+        record = self._folder / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:32]
+        was_ours = record.is_file() and is_plain_file(path) and record.read_bytes() == file_sha256(path).encode()
+        return was_ours or path in self._written
 
 
 def coco_annotations(detections: Detections, sizes_wh: Sequence[tuple[int, int]]) -> list[dict[str, Any]]:

@@ -3,9 +3,9 @@
 import shlex
 from collections.abc import Iterable, Sequence
 
+from rsrepro.files import shown_path
 from rsrepro.reports import formatting
 from rsrepro.reports.experiment import Experiment
-from rsrepro.reports.sources import shown_path
 from rsrepro.studies.plan import FIRST_SEED
 from rsrepro.studies.request import TRAINING_VERSION
 from rsrepro.studies.study import Study, Table

@@ -10,6 +10,7 @@ from pathlib import Path
 from rsrepro.catalog.names import resolve_model
 from rsrepro.catalog.spec import ModelSpec
 from rsrepro.errors import UserError
+from rsrepro.files import shown_path
 from rsrepro.records import digest, read_checksummed, write_checksummed
 from rsrepro.runs.requests import SavedRequest
 from rsrepro.studies.load import PAPERS, load_study, study_name
@@ -53,12 +54,6 @@ class StudySource:
         if path.is_file() and text.lower() not in PAPERS:
             return self.file == path.resolve()
         return text.lower() == self.study.name.lower() or (self.file is None and study_name(path) == self.study.name)
-
-
-def shown_path(path: Path) -> str:
-    """Write a full path as seen from the current folder, unless that is longer."""
-    is_near = path.drive == Path.cwd().drive
-    return min(os.path.relpath(path), str(path), key=len) if is_near else str(path)
 
 
 def todays_name(model: ModelSpec, study: Study) -> str:

@@ -31,7 +31,7 @@ class Report:
     chapters: tuple[Chapter, ...]  # The experiment last asked for comes first.
     pages: dict[Path, Path]  # Each chapter's, by its folder.
     diverted: dict[Path, Path]  # The user's files that were in the way, each with the file that was written beside it.
-    backup: Path | None  # The archive of an earlier release's report, if this one replaced it.
+    backup: Path | None  # Where the report of version 0.1 was moved to, if this one replaced it.
 
 
 def write_report(

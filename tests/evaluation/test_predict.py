@@ -1,3 +1,4 @@
+import hashlib
 import json
 import os
 from dataclasses import replace
@@ -147,6 +148,17 @@ def test_only_our_own_unchanged_files_are_replaced(tmp_path, predictor, name):
         predict_files(predictor, images, output, "a third")
     assert (output / name).read_text() == "mine"
     assert not (output / "a.png.boxes.jpg").exists()
+
+
+def test_an_output_of_an_earlier_release_is_still_ours(tmp_path):
+    workspace, path = Workspace(tmp_path / "work"), tmp_path.resolve() / "model.onnx"
+    path.write_bytes(b"old")
+    record = workspace.cache / "written" / hashlib.sha256(os.fsencode(path)).hexdigest()[:32]
+    record.parent.mkdir(parents=True)
+    record.write_text(hashlib.sha256(b"old").hexdigest())
+    for content in (b"new", b"newer"):
+        Outputs(workspace).write(path, content)
+    assert path.read_bytes() == b"newer"
 
 
 @pytest.mark.skipif(os.name == "nt", reason="Names on Windows are always Unicode.")

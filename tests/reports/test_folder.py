@@ -1,5 +1,3 @@
-import os
-import zipfile
 from pathlib import Path
 
 import pytest
@@ -9,7 +7,6 @@ from rsrepro.reports import folder as module
 from rsrepro.reports.folder import LIST_NAME, ReportFolder
 
 EXPERIMENT = "ffr/nwpu_full-recipe_62ce025d"
-TABLE = {".md": "**Table 3. Old.**\n", ".tex": "\\begin{table}[!htbp]\nold\n\\end{table}\n"}
 
 
 def report(root, **files):
@@ -20,7 +17,7 @@ def report(root, **files):
 
 
 def contents(root):
-    files = (path for path in root.rglob("*") if path.is_file() and path.name != LIST_NAME and path.suffix != ".zip")
+    files = (path for path in root.rglob("*") if path.is_file() and path.name != LIST_NAME)
     return {path.relative_to(root).as_posix(): path.read_text() for path in files}
 
 
@@ -51,17 +48,20 @@ def test_a_kill_makes_none_of_our_files_foreign(tmp_path, monkeypatch, writes):
         assert contents(tmp_path) == {"a.txt": text}
 
 
-def test_a_format_1_report_is_archived_and_replaced_but_not_the_users_files_among_it(tmp_path):
-    ours = {f"{EXPERIMENT}/{name}{suffix}": text for name in ("table-3", "verdicts") for suffix, text in TABLE.items()}
-    ours["index.html"] = "<!DOCTYPE html>\n<title>rsrepro report</title></html>\n"
-    edited = f"{EXPERIMENT}/verdicts.tex"
-    theirs = {"report.tex": "my thesis", "report.pdf": "compiled", edited: ours.pop(edited)}
-    theirs |= {f"{EXPERIMENT}/notes.md": "notes", f"{EXPERIMENT}/table-3-mine.tex": TABLE[".tex"]}
-    for name, text in (ours | theirs).items():
+def test_a_format_1_report_is_moved_aside_whole_and_the_users_other_files_stay(tmp_path):
+    names = ["index.html", "report.tex", *(f"{EXPERIMENT}/{name}" for name in ("recipe.tex", "figures/a.png", "mine"))]
+    old = {name: f"old {name}" for name in names}
+    theirs = {"report.pdf": "compiled", "ffr/draft_20260101/table-3.tex": "a draft"}
+    for name, text in (old | theirs).items():
         write_atomically(tmp_path / name, text)
-        os.utime(tmp_path / name, (1e9, 1e9 + 60 * (name == edited)))
     backup = report(tmp_path, a="new").backup
+    (tmp_path / LIST_NAME).unlink()
     assert report(tmp_path, a="new").backup is None
-    assert contents(tmp_path) == theirs | {"a.txt": "new"}
-    with zipfile.ZipFile(backup) as archive:
-        assert {name: archive.read(name).decode() for name in archive.namelist()} == ours
+    assert contents(tmp_path) == theirs | {"a.txt": "new"} | {f"{backup.name}/{name}": old[name] for name in old}
+
+
+def test_two_reports_at_once_know_each_others_files(tmp_path):
+    first = report(tmp_path, a="1")
+    report(tmp_path, a="2")
+    first.write({Path("a.txt"): "3"})
+    assert contents(tmp_path) == {"a.txt": "3"}
