@@ -74,7 +74,7 @@ def predict(
         seed: The run's seed. The default is the lowest.
         protocol: paper takes the best epoch's weights, and strict the last epoch's.
         confidence: The least confidence to keep.
-        tile_px: Larger scenes are cut into tiles of this size, and 0 turns that off. By default it is the usual size of
+        tile_px: Larger images are cut into tiles of this size, and 0 turns that off. By default it is the usual size of
             the training images, so that objects appear at the scale that was learned.
         device: cpu or cuda:N. The default is a GPU, if there is one.
 

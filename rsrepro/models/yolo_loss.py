@@ -17,7 +17,7 @@ from rsrepro.models._ultralytics import metrics
 from rsrepro.models.detector import LossTerms, SizeHW, Targets
 from rsrepro.studies.recipe import Recipe
 
-OBJECTS_AT_ONCE = 512  # Bounds the objects-by-anchors tensors on dense scenes.
+OBJECTS_AT_ONCE = 512  # Bounds the objects-by-anchors tensors on crowded images.
 EPSILON = 1e-9
 
 BoxLoss = Callable[..., Tensor | Mapping[str, Tensor]]

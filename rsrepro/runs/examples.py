@@ -16,7 +16,7 @@ from rsrepro.metrics.scores import ScoringProtocol
 from rsrepro.records import Record, read_checksummed, write_checksummed
 from rsrepro.runs.folder import RunFolder
 from rsrepro.studies.request import RunSpec
-from rsrepro.studies.study import SceneKind
+from rsrepro.studies.study import ExampleKind
 from rsrepro.workspace import Workspace
 
 EXAMPLES_PER_KIND = 3
@@ -27,7 +27,7 @@ COCO_SMALL_PX = 32
 class Example(Record):
     """A validation image that figures show, with its objects."""
 
-    kind: SceneKind | None  # None for one that a study names, which is not stored.
+    kind: ExampleKind | None  # None for one that a study names, which is not stored.
     val_index: int  # Its position among the validation samples, as in a run's detections.
     path: str  # Within the dataset.
     width: int
@@ -48,7 +48,7 @@ class Example(Record):
 class Examples(Record):
     """The examples of one split, and how they were chosen."""
 
-    rules: dict[SceneKind, str]  # How each kind was chosen, for captions.
+    rules: dict[ExampleKind, str]  # How each kind was chosen, for captions.
     limits: str  # What holds for every kind, likewise.
     scenes: tuple[Example, ...]  # The name is a stored key. Within a kind, the best fit comes first.
 
@@ -82,7 +82,7 @@ def choose_examples(val: Sequence[Sample]) -> Examples:
     areas = {index: Labels.of([each]).areas for index, each in enumerate(val) if 0 < len(each.class_ids) <= MAX_OBJECTS}
     main_class = {index: int(np.bincount(val[index].class_ids).argmax()) for index in areas}
     scores = {kind: {index: float(score(areas[index])) for index in areas} for kind, (_, score) in rules.items()}
-    chosen: dict[int, SceneKind] = {}
+    chosen: dict[int, ExampleKind] = {}
     # The kinds take turns, so that a small validation set still yields one of each.
     for _ in range(EXAMPLES_PER_KIND):
         for kind, score_of in scores.items():
@@ -117,7 +117,7 @@ def _heatmaps_path(folder: RunFolder, protocol: ScoringProtocol) -> Path:
     return folder.path / f"{folder.weights(protocol).stem}-heatmaps.npz"
 
 
-def _rules(val: Sequence[Sample]) -> dict[SceneKind, tuple[str, Callable[[NDArray], float]]]:
+def _rules(val: Sequence[Sample]) -> dict[ExampleKind, tuple[str, Callable[[NDArray], float]]]:
     """Return each kind's rule in words, and as a score of an image's object areas. Zero does not qualify."""
     every_area = Labels.of(val).areas
     # NWPU VHR-10, for one, has hardly an object that COCO would call small.
@@ -129,7 +129,7 @@ def _rules(val: Sequence[Sample]) -> dict[SceneKind, tuple[str, Callable[[NDArra
     }
 
 
-def example_of(sample: Sample, val_index: int, kind: SceneKind | None = None) -> Example:
+def example_of(sample: Sample, val_index: int, kind: ExampleKind | None = None) -> Example:
     return Example(
         kind=kind,
         val_index=val_index,

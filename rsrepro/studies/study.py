@@ -34,7 +34,7 @@ RUN_FACTS = ("seeds", "workers", "cpu", "device", "system", "python", "torch", "
 Printed = dict[Metric, str]
 """Published numbers, digit for digit."""
 
-SceneKind = Literal["dense", "small", "multiscale"]
+ExampleKind = Literal["dense", "small", "multiscale"]
 
 Origin = Literal["stated", "inherited", "assumed"]
 
@@ -121,7 +121,7 @@ class Figure(Record):
     number: int | None = None
     kind: Literal["dataset", "confusion", "losses", "metrics", "detections", "heatmaps", "radar", "pr", "errors"]
     datasets: tuple[str, ...] = ()  # Empty for all.
-    scenes: tuple[SceneKind, ...] = ()  # Empty for all.
+    scenes: tuple[ExampleKind, ...] = ()  # The kinds of example to show, under their released key. Empty for all.
     models: tuple[str, ...] = ()  # Empty for the study's baseline and its proposed model.
     images: tuple[str, ...] = ()  # For detections: the file names of validation images, in place of `scenes`.
 
@@ -213,7 +213,7 @@ _KINDS = get_args(Figure.model_fields["kind"].annotation)
 
 
 def figures_on(study: Study, dataset: str) -> list[Figure]:
-    """List the figures to draw for a dataset, each once, with its models and scenes filled in.
+    """List the figures to draw for a dataset, each once, with its models and kinds of example filled in.
 
     A study that lists no figures gets one of each kind. A dataset that the study lacks gets all its figures.
     """
@@ -221,10 +221,10 @@ def figures_on(study: Study, dataset: str) -> list[Figure]:
     for figure in study.figures or [Figure(kind=kind) for kind in _KINDS]:
         if dataset in figure.datasets or not figure.datasets or dataset not in study.datasets:
             models = tuple(dict.fromkeys(figure.models or _usual_models(study, figure.kind, dataset)))
-            scenes = figure.scenes or get_args(SceneKind)
+            examples = figure.scenes or get_args(ExampleKind)
             figures.setdefault(
-                (figure.kind, models, scenes, figure.images),
-                figure.model_copy(update={"models": models, "scenes": scenes}),
+                (figure.kind, models, examples, figure.images),
+                figure.model_copy(update={"models": models, "scenes": examples}),
             )
     return list(figures.values())
 

@@ -30,11 +30,11 @@ from rsrepro.runs.folder import RunFolder
 from rsrepro.splits.split import take_fraction
 from rsrepro.splits.store import load_split
 from rsrepro.studies.request import RunSpec
-from rsrepro.studies.study import SceneKind
+from rsrepro.studies.study import ExampleKind
 from rsrepro.utils import listed
 
 TRUE_IOU = 0.5
-KIND_NAMES: dict[SceneKind, str] = {"dense": "dense", "small": "small-object", "multiscale": "multi-scale"}
+KIND_NAMES: dict[ExampleKind, str] = {"dense": "dense", "small": "small-object", "multiscale": "multi-scale"}
 _LONGEST_SIDE_PX = 1024
 _REMEDY = "Repeating the training command stores them, where the weights and the dataset are."
 
@@ -50,7 +50,7 @@ class _Shown(NamedTuple):
     subset: ScoredSubset = "val"
 
 
-def detections(data: FigureData, kinds: Sequence[SceneKind], images: Sequence[str]) -> PrintedFigure:
+def detections(data: FigureData, kinds: Sequence[ExampleKind], images: Sequence[str]) -> PrintedFigure:
     """Describe the figure of each model's detections in the named images, or else in the chosen scenes."""
     if images:
         shown, rule = list(_named(data, images)), "The images were chosen by the authors."
@@ -79,7 +79,7 @@ def detections(data: FigureData, kinds: Sequence[SceneKind], images: Sequence[st
     return PrintedFigure(data.caption(text), plot)
 
 
-def heatmaps(data: FigureData, kinds: Sequence[SceneKind]) -> PrintedFigure:
+def heatmaps(data: FigureData, kinds: Sequence[ExampleKind]) -> PrintedFigure:
     """Describe the figure of each model's heat maps over the chosen scenes."""
     stored, shown = _chosen(data, kinds)
     load = partial(load_heatmaps, protocol=data.experiment.protocol, examples=stored)
@@ -93,7 +93,7 @@ def heatmaps(data: FigureData, kinds: Sequence[SceneKind]) -> PrintedFigure:
     return PrintedFigure(data.caption(text), partial(heatmaps_plot, [each.image for each in shown], data.labels, heat))
 
 
-def _chosen(data: FigureData, kinds: Sequence[SceneKind]) -> tuple[Examples, list[_Shown]]:
+def _chosen(data: FigureData, kinds: Sequence[ExampleKind]) -> tuple[Examples, list[_Shown]]:
     """Take all the scenes of a single kind, or the first of each where there are several kinds or many panels."""
     spec = data.rows[0].done[0].spec
     folder = ExampleFolder.of(data.experiment.workspace, spec)
@@ -201,7 +201,7 @@ def _which_runs(seeds: Sequence[int]) -> str:
     return f"each model's first seed ({listed(map(str, sorted(set(seeds))))})"
 
 
-def _rule(stored: Examples, shown: Sequence[_Shown], kinds: Sequence[SceneKind]) -> str:
+def _rule(stored: Examples, shown: Sequence[_Shown], kinds: Sequence[ExampleKind]) -> str:
     present = [kind for kind in kinds if any(each.scene.kind == kind for each in shown)]
     rules = "; ".join(f"{KIND_NAMES[kind]} means {stored.rules[kind]}" for kind in present)
     text = f"Scenes are chosen by their labels alone: {rules}, {stored.limits}."
@@ -209,6 +209,6 @@ def _rule(stored: Examples, shown: Sequence[_Shown], kinds: Sequence[SceneKind])
     return f"{text} {_none_qualifies(stored, absent)}" if absent else text
 
 
-def _none_qualifies(stored: Examples, kinds: Sequence[SceneKind]) -> str:
+def _none_qualifies(stored: Examples, kinds: Sequence[ExampleKind]) -> str:
     rules = " or ".join(f"{KIND_NAMES[kind]} ({stored.rules[kind]})" for kind in kinds)
     return f"No validation image qualifies as {rules}."
