@@ -92,7 +92,7 @@ def predict(
     confidence: Annotated[float, typer.Option("--conf", metavar="C", help="The least confidence to keep.")] = 0.25,
     tile: Annotated[
         int | None,
-        typer.Option(metavar="PX", help="Cut larger scenes into tiles; 0 never does. Default: as in training."),
+        typer.Option(metavar="PX", help="Cut larger images into tiles; 0 never does. Default: as in training."),
     ] = None,
     device: DeviceOption = None,
     workspace: WorkspaceOption = DEFAULT_WORKSPACE,
@@ -173,7 +173,7 @@ def _print_scores(result: "Evaluation") -> None:
         table.add_column(title, justify="right", no_wrap=True)
     totals = [("All", result.scores)]
     if result.whole_scene_scores:
-        totals.append(("All, on whole scenes", result.whole_scene_scores))
+        totals.append(("All, on source images", result.whole_scene_scores))
     for number, (name, row) in enumerate([*totals, *zip(split.classes, result.scores.per_class, strict=True)]):
         values = (row.precision, row.recall, row.map50, row.map50_95) if row else ()
         cells = [f"{100 * value:.1f}" for value in values] or ["–"] * 4

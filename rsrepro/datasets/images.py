@@ -23,7 +23,7 @@ from rsrepro.files import file_sha256
 from rsrepro.host import usable_memory_bytes
 from rsrepro.utils import OnProgress
 
-SYNTHETIC_COMMENT = b"rsrepro synthetic scene"
+SYNTHETIC_COMMENT = b"rsrepro synthetic scene"  # It is in the demo's files, and so in their split's id.
 MAX_PIXELS = 2**30  # 32,768 px a side; OpenCV decodes no more.
 MAX_IMAGE_BYTES = 2**31 - 1  # OpenCV takes no longer buffer.
 MAX_TIFF_BYTES = 8 * 2**30  # All its bands, decoded.
@@ -32,7 +32,7 @@ _TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _IF_TOO_LARGE = "cut it into smaller images, or use a machine with more memory"
 _BYTES_PER_PIXEL = 9  # The most that decoding takes, for 8 bits.
 
-Image.MAX_IMAGE_PIXELS = None  # Pillow's limit is below a DOTA scene. `inspect_image` applies ours.
+Image.MAX_IMAGE_PIXELS = None  # Pillow's limit is below the size of a DOTA image. `inspect_image` applies ours.
 # The decoders would print a line for every odd tag of every file. They raise or return the errors that matter.
 logging.getLogger("tifffile").setLevel(logging.CRITICAL)
 warnings.filterwarnings("ignore", module=r"PIL\.(Tiff|Jpeg)ImagePlugin|tifffile")

@@ -30,7 +30,7 @@ class KnownDataset:
     papers_images: int | None = None
     papers_objects: int | None = None
     reports_on_test: bool = False  # Its own protocol trains on train and val, and scores on test.
-    tiled: bool = False  # Its scenes are cut into tiles.
+    tiled: bool = False  # Its images are cut into tiles.
     mirror: Mirror | None = None
 
 
@@ -90,7 +90,7 @@ DOTA = KnownDataset(
         "ground-track-field", "harbor", "bridge", "large-vehicle", "small-vehicle", "helicopter",
         "roundabout", "soccer-ball-field", "swimming-pool", "container-crane",
     ),
-    labelled_images=range(1_869, 1_870),  # 1,411 training and 458 validation scenes; the test labels are withheld.
+    labelled_images=range(1_869, 1_870),  # 1,411 training and 458 validation images; the test labels are withheld.
     papers_objects=403_318,
     tiled=True,
 )  # fmt: skip

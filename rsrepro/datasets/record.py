@@ -59,8 +59,8 @@ class Sample:
     difficult: NDArray[np.bool_] | None = None
     ignored: NDArray[np.bool_] | None = None  # COCO's `ignore`.
     regions: tuple[Region, ...] = ()
-    scene: Sample | None = None  # The whole image that this tile was cut from.
-    offset: tuple[int, int] = (0, 0)  # Where a tile's top left corner lies in its scene, as x and y.
+    source_image: Sample | None = None  # The uncut image that this tile was cut from.
+    offset: tuple[int, int] = (0, 0)  # Where a tile's top left corner lies in its source image, as x and y.
 
 
 @dataclass(frozen=True, eq=False)

@@ -66,7 +66,7 @@ def to_8_bits(values: NDArray, white: float | None) -> NDArray[np.uint8]:
     white = white or white_level([brightness_of(values)])
     assert white
     scaled = np.empty(values.shape, np.uint8)
-    for top in range(0, len(values), 256):  # In strips, because a whole scene in floats is gigabytes.
+    for top in range(0, len(values), 256):  # In strips, because a large image in floats is gigabytes.
         strip = np.nan_to_num(values[top : top + 256].astype(np.float64), posinf=0)
         scaled[top : top + 256] = strip.clip(0, white * 255 / 256) * (256 / white)
     return scaled

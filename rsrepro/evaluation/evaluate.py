@@ -44,7 +44,7 @@ class Evaluation:
     subset: ScoredSubset
     protocol: ScoringProtocol
     scores: Scores  # Classes are in the split's order.
-    whole_scene_scores: Scores | None  # For a tiled split.
+    whole_scene_scores: Scores | None  # For a tiled split: the scores on its source images.
     notes: tuple[str, ...]  # What a reader of these scores should know.
 
     def as_json(self) -> dict[str, Any]:

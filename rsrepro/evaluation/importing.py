@@ -13,9 +13,9 @@ import numpy as np
 from rsrepro.catalog.fork import fork_package
 from rsrepro.catalog.imported import Imported
 from rsrepro.catalog.spec import ModelSpec, Observed
-from rsrepro.datasets.parts import CONFLICT
+from rsrepro.datasets.parts import CONFLICT, training_samples
 from rsrepro.datasets.read import read_dataset
-from rsrepro.datasets.record import Dataset, Sample
+from rsrepro.datasets.record import Dataset
 from rsrepro.errors import UserError
 from rsrepro.evaluation.checkpoint import Checkpoint
 from rsrepro.evaluation.evaluate import class_ids_in, detect_subset, respelt
@@ -150,7 +150,7 @@ class _Importer:
         class_ids = class_ids_in(split.info, respelt(last.classes, split.info), last.oriented, "run")
         with replaying(self._workspace, ModelSpec(name="", observed=Observed())):  # The workspace keeps any fork.
             part, detector = last.build(self._fork)
-        recipe, trained = source.recipe(last.recipe), data and sorted(each.sha256 for each in _training_images(data))
+        recipe, trained = source.recipe(last.recipe), data and sorted(each.sha256 for each in training_samples(data))
         origin = Imported(
             folder=source.path.name,
             network=last.structure,
@@ -257,16 +257,12 @@ class _Importer:
     def _seen_images(self, data: Dataset, split: Split) -> int:
         """Count the scored images that overlap one which the runs trained on, and which the split does not train on."""
         scored, ours = split.test or split.val, {sample.sha256 for sample in split.train}
-        if not (others := [sample for sample in _training_images(data) if sample.sha256 not in ours]):
+        if not (others := [sample for sample in training_samples(data) if sample.sha256 not in ours]):
             return 0
         images = [ImageFile(sample, data.root, data.pixels, self._workspace.cache) for sample in others]
         images += [ImageFile(sample, split.root, split.info.pixels, self._workspace.cache) for sample in scored]
         links = same_bytes([*others, *scored]) + find_overlap(images, self._on_progress, by_name=False).overlapping
         return int(in_earlier_subset(np.repeat([0, 1], [len(others), len(scored)]), links)[len(others) :].sum())
-
-
-def _training_images(data: Dataset) -> list[Sample]:
-    return [sample for sample in data.samples if data.parts.get(sample.path) in ("train", "trainval", CONFLICT)]
 
 
 def _has_own_validation(source: TrainerFolder, data: Dataset, split: Split) -> bool:

@@ -209,7 +209,7 @@ def predict_files(
 
 
 def tile_windows(width: int, height: int, tile_px: int) -> NDArray[np.int64]:
-    """Cover the scene with evenly spaced, overlapping windows, as xyxy. One is enough if the scene fits."""
+    """Cover an image with evenly spaced, overlapping windows, as xyxy. One is enough if the image fits."""
 
     def starts(side: int) -> NDArray[np.int64]:
         spare = max(side - tile_px, 0)
@@ -220,14 +220,14 @@ def tile_windows(width: int, height: int, tile_px: int) -> NDArray[np.int64]:
 
 
 def join_tiles(windows: NDArray[np.int64], found: Sequence[NDArray]) -> NDArray:
-    """Join each window's rows of box, confidence and class into the scene's, most confident first.
+    """Join each window's rows of box, confidence and class into the image's, most confident first.
 
     Plain NMS would keep the fragments that tile edges cut off, as they overlap the whole object too little. Instead,
-    two tiles' boxes are one object if they agree on the part of the scene that both tiles show. The tile with the most
+    two tiles' boxes are one object if they agree on the part of the image that both tiles show. The tile with the most
     room around the object reports it, and the pieces of an object that no tile shows whole are united.
     """
     geometry = geometry_of(found[0][:, :-2])
-    # The scene's own border cuts nothing.
+    # The image's own border cuts nothing.
     at_border = windows == (0, 0, *windows[:, 2:].max(0))
     inner_edges = np.where(at_border, (-np.inf, -np.inf, np.inf, np.inf), windows)
     edge_px = EDGE * (windows[0, 2:] - windows[0, :2]).max()
@@ -252,7 +252,7 @@ def join_tiles(windows: NDArray[np.int64], found: Sequence[NDArray]) -> NDArray:
 
 
 def annotate(image_bgr: NDArray[np.uint8], rows: NDArray, classes: Sequence[str]) -> None:
-    """Draw labelled boxes on the image in place, since a copy of a large scene would double the memory.
+    """Draw labelled boxes on the image in place, since a copy of a large image would double the memory.
 
     Rows come most confident first. A label that would cover another is left out, so that a crowd stays legible.
     """

@@ -163,7 +163,7 @@ def score_whole_scenes(
     Returns:
         The scores, or None unless every sample is a tile that knows its scene.
     """
-    scenes = [tile.scene for tile in tiles if tile.scene]
+    scenes = [tile.source_image for tile in tiles if tile.source_image]
     if len(scenes) < len(tiles):
         return None
     numbers = {scene: number for number, scene in enumerate(dict.fromkeys(scenes))}

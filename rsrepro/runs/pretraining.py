@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from rsrepro.catalog.spec import Weights
-from rsrepro.datasets.parts import CONFLICT
+from rsrepro.datasets.parts import training_samples
 from rsrepro.datasets.record import Sample
 from rsrepro.errors import UserError
 from rsrepro.metrics.scores import ScoredSubset
@@ -25,8 +25,6 @@ from rsrepro.splits.split import Split, take_fraction
 from rsrepro.splits.store import load_split
 from rsrepro.utils import OnProgress, silent
 from rsrepro.workspace import Workspace
-
-_TRAINED = ("train", "trainval", CONFLICT)  # Some data.yaml files give one folder for both training and validation.
 
 
 class TrainedOn(Record):
@@ -122,7 +120,7 @@ def _listed_images(workspace: Workspace, weights: Weights) -> set[str]:
 
                 dataset = read_dataset("pretraining", file)
                 if set(dataset.classes) <= set(texts):  # Else it is another file of the same name.
-                    return {sample.sha256 for sample in dataset.samples if dataset.parts.get(sample.path) in _TRAINED}
+                    return {sample.sha256 for sample in training_samples(dataset)}
     return set()
 
 
@@ -152,4 +150,4 @@ def _file_of(workspace: Workspace, weights: Weights) -> Path:
 
 
 def _hashes(samples: Iterable[Sample]) -> set[str]:
-    return {image.sha256 for sample in samples for image in (sample, sample.scene) if image}
+    return {image.sha256 for sample in samples for image in (sample, sample.source_image) if image}

@@ -23,7 +23,7 @@ from rsrepro.utils import SPLIT_RATIO, SPLIT_SEED, OnProgress, counted, indented
 _MAX_RATIO_TERM = 10_000
 _MAX_FOLDS = 10
 _FAR_FROM_RATIO = 1 / 3  # A subset that misses its size by more than this share of it is refused.
-_STRETCHES = 2, 5  # The smallest subset of a long video gets this many. More are more scenes, and more cuts that leak.
+_STRETCHES = 2, 5  # The smallest subset of a long video gets this many. More give more scenes, but every cut leaks.
 _STRETCH_FRAMES = 40
 
 
@@ -108,7 +108,7 @@ class Division:
     aim: Sequence[int]  # The ratio in which the subsets, or the folds, were balanced. Given lists have none.
     folds: int
     evidence: Evidence
-    scenes: NDArray[np.int64]  # For each sample, the number of the scene as which it is resampled.
+    scenes: NDArray[np.int64]  # For each sample, the number of its scene, which the bootstrap draws as one unit.
 
     @property
     def names(self) -> Sequence[str]:
@@ -185,7 +185,9 @@ def require_near_ratio(division: Division, options: Options) -> None:
     if groups.max() >= len(division.aim) - 1 and options.folds == 1 and all(sizes):
         choices.append(f"--ratio {':'.join(map(str, sizes))}  accepts these sizes")
     ratio = f"{options.folds} equal folds" if options.folds > 1 else f"the ratio {':'.join(map(str, options.ratio))}"
-    cause = "They overlap, as the images of a fixed camera or the tiles of one scene do" if options.grouped else ""
+    cause = (
+        "They overlap, as the images of a fixed camera or the tiles of one large image do" if options.grouped else ""
+    )
     cause = f"{cause}, or --groups joins them" if cause and options.groups else cause or "They may not be parted"
     raise UserError(
         f"The {len(samples):,} images form {counted(int(groups.max()) + 1, 'group')}, too few or too unequal for "

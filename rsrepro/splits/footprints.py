@@ -52,7 +52,7 @@ def _read(path: Path) -> tuple[int | str, NDArray] | None:
         elif len(ties := np.reshape(ties, (-1, 6))) == 1:
             points = ties[0, 3:5] + (corners - ties[0, :2]) * [scale[0], -scale[1]]
         else:
-            points = ties[:, 3:5]  # Ground control points, as radar scenes have.
+            points = ties[:, 3:5]  # Ground control points, as radar images have.
         is_projected = keys["GTModelTypeGeoKey"] == 1
         code = int(keys.get("ProjectedCSTypeGeoKey" if is_projected else "GeographicTypeGeoKey", _USER_DEFINED))
         return (repr(keys) if code == _USER_DEFINED else code, points) if np.isfinite(points).all() else None

@@ -29,7 +29,7 @@ NEAR_RATIO = 0.05  # A subset may miss its size by this share of it, and the spl
 
 
 class Overlap(Record):
-    """The numbers of images that overlap a training image. In a tiled split they are whole scenes."""
+    """The numbers of images that overlap a training image. In a tiled split they are source images."""
 
     val_images: int = 0
     test_images: int = 0  # These also count when they overlap validation, since it chooses the checkpoint.
@@ -87,7 +87,7 @@ class SplitInfo(Record):
 
     @property
     def is_balanced(self) -> bool:
-        """Tell whether the split aimed at a ratio and came near it. A tiled split divided scenes, and counts tiles."""
+        """Tell whether the split aimed at a ratio and came near it. Counts of tiles need not be near the ratio."""
         near = (is_near(tuple(fold.sizes.values()), self._aim(), NEAR_RATIO) for fold in self.each_fold)
         return self.kind == "balanced" and bool(self.tiling or all(near))
 

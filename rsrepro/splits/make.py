@@ -12,7 +12,6 @@ import numpy as np
 
 from rsrepro.datasets import tiles
 from rsrepro.datasets.known import KNOWN
-from rsrepro.datasets.parts import official_subsets
 from rsrepro.datasets.read import read_dataset
 from rsrepro.datasets.record import Dataset, Sample
 from rsrepro.datasets.sources import download as download_archive
@@ -22,7 +21,7 @@ from rsrepro.records import digest
 from rsrepro.splits import review, sheets
 from rsrepro.splits.division import ClassBalance, Division, Options, balanced, require_near_ratio
 from rsrepro.splits.features import ImageFile
-from rsrepro.splits.given import numbered_groups, read_groups, read_lists
+from rsrepro.splits.given import numbered_groups, official_subsets, read_groups, read_lists
 from rsrepro.splits.groups import equal_keys, group_numbers, in_earlier_subset, same_bytes
 from rsrepro.splits.info import (
     GROUPING,
@@ -62,7 +61,7 @@ class MadeSplit:
     info: SplitInfo
     split: Split  # Its samples. Where it has folds, these are the first fold's.
     dataset: Dataset
-    balance: tuple[ClassBalance, ...]  # In a tiled split, this counts whole scenes.
+    balance: tuple[ClassBalance, ...]  # In a tiled split, this counts source images.
     total: ClassBalance
     remarks: tuple[str, ...]
     warnings: tuple[str, ...]
@@ -128,10 +127,10 @@ class _Maker:
         self.own_groups = read_groups(data, Path(options.groups).expanduser()) if options.groups else {}
         own = equal_keys(self.own_groups.get(sample.path, sample) for sample in samples)
         self.groups_id = digest(own) if options.groups else None
-        # These are never parted: the user's groups, identical files, and the scenes of a dataset that comes tiled.
+        # These are never parted: the user's groups, identical files, and the tiles of one source image.
         self.inseparable = own + same_bytes(samples)
         if self.tiled:
-            self.inseparable += equal_keys(tiles.scene_name(sample.path) for sample in samples)
+            self.inseparable += equal_keys(tiles.source_stem(sample.path) for sample in samples)
 
     def make(self) -> MadeSplit:
         if kept := self._existing():
@@ -188,8 +187,11 @@ class _Maker:
         """Return a stored split's groups, from its labels or else from its lists."""
         with suppress(UserError):
             split = load_split(self.workspace, earlier.each_fold[0].id)
-            sides = split.subsets.items()
-            groups = {(each.scene or each).sha256: (name, split.groups[each]) for name, side in sides for each in side}
+            groups = {
+                (sample.source_image or sample).sha256: (name, split.groups[sample])
+                for name, samples in split.subsets.items()
+                for sample in samples
+            }
             return Evidence(self.samples, equal_keys(groups.get(sample.sha256, sample) for sample in self.samples))
         with suppress(UserError):
             scenes = read_groups(self.data, self.workspace.splits / self.name / SCENES_FILE)
@@ -210,7 +212,7 @@ class _Maker:
             return [[sample] for sample in self.samples], Location(data.root, data.root, data.label_sha256)
         folder = self.workspace.datasets / f"tiles-{tiles.TILE_PX}-{tiles.OVERLAP_PX}"
         written = tiles.write_tiles(self.samples, data.root, folder, self.on_progress, data.pixels)
-        sources = {**data.label_sha256, **{scene.path: scene.sha256 for scene in self.samples}}
+        sources = {**data.label_sha256, **{sample.path: sample.sha256 for sample in self.samples}}
         return written, Location(folder, data.root, sources)
 
     def _splits(self, division: Division) -> list[Split]:

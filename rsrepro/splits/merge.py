@@ -145,7 +145,7 @@ def _is_as_described(split: Split) -> bool:
             del counts["most_objects"]
         paths = [Path(sample.path) for sample in split.samples]
         content_id = id_of(info.classes, subsets, info.tiling, info.pixels, info.independent, info.groups_id)
-        # Format 1 named a tiled split for its scenes, whose labels it did not keep.
+        # Format 1 made a tiled split's id from its source images, whose labels it did not keep.
         unverifiable = info.tiling and info.is_format_1
         return (
             all(getattr(info, field) == count for field, count in counts.items())

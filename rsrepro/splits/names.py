@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from rsrepro.datasets.record import Sample
 from rsrepro.splits.groups import Link, equal_keys
 
-Grid = dict[tuple[int, int], int]  # The position of a scene's tile, by the two numbers that end its name.
+Grid = dict[tuple[int, int], int]  # The position of a source image's tile, by the two numbers that end its name.
 
 _NUMBER = r"(0|[1-9]\d*)"
 # Endings that only a tool for tiling or augmenting gives.
@@ -34,24 +34,24 @@ _GRID = re.compile(r"(.+)[_-](\d+)[_-](\d+)")
 _LONGEST_GRID = 5  # A grid has at most this many columns for each row. Beyond that, the last number is a counter.
 _SEAMS_TRIED = 60
 _SMALLEST_TILE_PX = 32
-MAX_SCENE_SHARE = 1 / 3  # A name that more of the images have is the collection's, and not a scene's.
-_MAX_COPIES = 50  # Likewise a name that has more numbered copies than this.
+MAX_SOURCE_SHARE = 1 / 3  # A name that a larger share of the files have names the collection, not a source image.
+_MAX_COPIES = 50  # So does a name that has more numbered copies than this.
 
 
 def same_source(samples: Sequence[Sample], thumbnail: Callable[[int], NDArray] | None = None) -> list[Link]:
     """Link an image, its tiles and its augmented copies. `thumbnail` gives a small grey image for a position."""
     stems, sources = _stems(samples), source_names(samples)
-    scenes = [_NUMBERED_TILE.sub("", name) for name in sources]
+    uncut = [_NUMBERED_TILE.sub("", name) for name in sources]
     grids = _grids(samples, sources)
     # An augmented tile may have been turned, and so tells nothing about its neighbours.
     plain = [{at: each for at, each in grid.items() if stems[each] == sources[each]} for grid in grids.values()]
     if not (thumbnail and _seams_disagree(plain, thumbnail)):
         found = map(_GRID.fullmatch, sources)
-        scenes = [tile[1] if tile and tile[1] in grids else scene for tile, scene in zip(found, scenes, strict=True)]
-    sizes = Counter(scenes)
+        uncut = [tile[1] if tile and tile[1] in grids else name for tile, name in zip(found, uncut, strict=True)]
+    sizes = Counter(uncut)
     names = [
-        scene if scene and sizes[scene] <= MAX_SCENE_SHARE * len(samples) else source
-        for scene, source in zip(scenes, sources, strict=True)
+        name if name and sizes[name] <= MAX_SOURCE_SHARE * len(samples) else source
+        for name, source in zip(uncut, sources, strict=True)
     ]
     # Equal names alone mean nothing: NWPU's negatives reuse those of its positives.
     return [link for link in equal_keys(names) if any(names[position] != stems[position] for position in link)]
@@ -77,7 +77,7 @@ def _collection_names(stems: Sequence[str], endings: Sequence[re.Pattern]) -> se
     for stem in stems:
         source = _source_name(stem, endings)
         copies[source].add(_source_name(stem, endings, {source}))
-    most = min(_MAX_COPIES, MAX_SCENE_SHARE * len(stems))
+    most = min(_MAX_COPIES, MAX_SOURCE_SHARE * len(stems))
     return {source for source, names in copies.items() if len(names) > most and source not in names}
 
 
@@ -110,7 +110,7 @@ def _are_windows(samples: Sequence[Sample], names: Sequence[str]) -> bool:
 
 
 def _grids(samples: Sequence[Sample], names: Sequence[str]) -> dict[str, Grid]:
-    """Find the scenes whose tiles are named by row and column, or by their offsets, as in a_0_1 and a_0_512."""
+    """Find the source images whose tiles are named by row and column, or by their offsets, as in a_0_1 and a_0_512."""
     found: dict[str, Grid] = defaultdict(dict)
     padded = set()
     for position, name in enumerate(names):
@@ -125,15 +125,15 @@ def _grids(samples: Sequence[Sample], names: Sequence[str]) -> dict[str, Grid]:
         # Tiles have one size, but for those at the right, at the bottom and in that corner.
         return not is_strip and len({(samples[each].width, samples[each].height) for each in grid.values()}) <= 4
 
-    regular = {scene: grid for scene, grid in found.items() if scene not in padded and is_regular(grid)}
+    regular = {name: grid for name, grid in found.items() if name not in padded and is_regular(grid)}
     if not any((0, 0) in grid and len(grid) > 1 for grid in regular.values()):
         return {}
-    # A scene may have lost its first tile. Its numbers are then those of other scenes too, and a counter's are not.
-    scenes_with = Counter(column for grid in regular.values() for column in {column for _, column in grid})
+    # A grid may lack its first tile. It then still shares its column numbers with other grids, as a counter does not.
+    grids_with = Counter(column for grid in regular.values() for column in {column for _, column in grid})
     return {
-        scene: grid
-        for scene, grid in regular.items()
-        if (0, 0) in grid or 2 * sum(scenes_with[column] > 1 for _, column in grid) > len(grid)
+        name: grid
+        for name, grid in regular.items()
+        if (0, 0) in grid or 2 * sum(grids_with[column] > 1 for _, column in grid) > len(grid)
     }
 
 

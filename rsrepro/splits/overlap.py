@@ -154,7 +154,7 @@ def shared_ground(
     if has_no_overlap and {sample.sha256 for sample in trained.train} <= {sample.sha256 for sample in split.train}:
         return np.zeros(len(scored), bool), True
     samples, by_name = trained.train + scored, trained.info.dataset == split.info.dataset
-    links = same_bytes(samples) + equal_keys((sample.scene or sample).sha256 for sample in samples)
+    links = same_bytes(samples) + equal_keys((sample.source_image or sample).sha256 for sample in samples)
     found = None
     with suppress(UserError):
         verify_content(workspace, trained_on, on_progress)

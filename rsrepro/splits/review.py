@@ -122,7 +122,7 @@ def _why_lacking(class_id: int, info: SplitInfo, division: Division) -> str:
     if not division.aim:
         return "is missing from a list"
     groups = division.kept_together[[class_id in sample.class_ids for sample in division.samples]]
-    images, distinct = counted(len(groups), "scene" if info.tiling else "image"), len(set(groups))
+    images, distinct = counted(len(groups), "source image" if info.tiling else "image"), len(set(groups))
     if distinct >= len(division.subsets):
         return "could not be put in every subset together with the other classes"
     if distinct == len(groups):

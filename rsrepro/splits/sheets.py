@@ -77,7 +77,7 @@ def _varied(samples: Sequence[Sample]) -> list[int]:
         if len(sample.class_ids):
             folder, suffix = sample.path.rpartition("/")[0], sample.path.rpartition(".")[2]
             shape = f"shape {np.sign(sample.width - sample.height)}"
-            traits[position] = {*sample.class_ids.tolist(), suffix, shape, "" if sample.scene else f"{folder}/"}
+            traits[position] = {*sample.class_ids.tolist(), suffix, shape, "" if sample.source_image else f"{folder}/"}
     chosen: list[int] = []
     while traits and len(chosen) < _IMAGES:
         # Once all has been shown, the images' order, which is that of a hash, chooses at random.

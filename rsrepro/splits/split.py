@@ -84,8 +84,8 @@ def take_fraction(split: Split, fraction: float, train_fraction: float = 0) -> S
         is_chosen = choose_training(objects, group_numbers(len(samples), same_bytes(samples)), share, seed=0)
         subsets.append([])
         for sample in compress(samples, is_chosen):
-            # Some of a scene's tiles cannot be scored as the whole scene.
-            kept = replace(sample, scene=None) if sample.scene else sample
+            # A source image cannot be scored from only some of its tiles.
+            kept = replace(sample, source_image=None) if sample.source_image else sample
             subsets[-1].append(kept)
             if sample in split.groups:
                 groups[kept] = split.groups[sample]
@@ -163,7 +163,7 @@ def split_id(
 
 def has_details(sample: Sample) -> bool:
     """Tell whether a sample holds more than format 1 kept, which was horizontal boxes and their classes."""
-    optional = sample.polygons, sample.difficult, sample.ignored, sample.scene
+    optional = sample.polygons, sample.difficult, sample.ignored, sample.source_image
     return bool(sample.regions) or any(field is not None for field in optional)
 
 
@@ -173,8 +173,9 @@ def _key(sample: Sample, ranks: NDArray[np.int64]) -> str:
     Boxes come first and details last, so that neither a format nor a flag changes the order of samples.
     """
     objects = list(zip(ranks[sample.class_ids].tolist(), _steps(sample.boxes_xyxy), strict=True))
-    # A tile goes by its scene, because its own bytes depend on the version of the PNG encoder.
-    image = repr((_key(sample.scene, ranks), *map(int, sample.offset))) if sample.scene else sample.sha256
+    # A tile is identified by its source image, because its own bytes depend on the version of the PNG encoder.
+    source = sample.source_image
+    image = repr((_key(source, ranks), *map(int, sample.offset))) if source else sample.sha256
     key = _sha256((sample.width, sample.height, sorted(objects))) + image
     if not has_details(sample):
         return key

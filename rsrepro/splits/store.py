@@ -162,7 +162,7 @@ def verify_content(workspace: Workspace, split: Split, on_progress: OnProgress =
             f"Say where the dataset is now, and finished runs are kept: {command}"
         )
     expected = [(split.root / sample.path, sample.sha256) for sample in split.samples]
-    if location.source.is_dir():  # Tiles are whole without their scenes, as when the workspace has gone to a cluster.
+    if location.source.is_dir():  # Tiles can be used without their source images, as on a cluster.
         expected += [(location.source / path, sha256) for path, sha256 in location.source_sha256.items()]
     require_encodable(path for path, _ in expected)
     changes = list(filter(None, map_in_threads(_file_change, expected, f"Checking {split.info.name}", on_progress)))
@@ -255,12 +255,12 @@ def _file_change(expected: tuple[Path, str]) -> str | None:
 
 
 def save_samples(file: Path, split: Split) -> None:
-    """Write one row for each image: first any whole scenes, and then the samples of each subset."""
-    scenes = dict.fromkeys(sample.scene for sample in split.samples if sample.scene)
-    scene_rows = {scene: row for row, scene in enumerate(scenes)}
-    images = [*scenes, *split.samples]
+    """Write one row for each image: first any source images, and then the samples of each subset."""
+    sources = dict.fromkeys(sample.source_image for sample in split.samples if sample.source_image)
+    source_rows = {source: row for row, source in enumerate(sources)}
+    images = [*sources, *split.samples]
     rows = [
-        (image.path, image.width, image.height, image.sha256, len(image.class_ids), _details(image, scene_rows))
+        (image.path, image.width, image.height, image.sha256, len(image.class_ids), _details(image, source_rows))
         for image in images
     ]
     arrays: dict[str, Any] = {
@@ -291,21 +291,21 @@ def _load_samples(file: Path) -> tuple[list[Sample], NDArray[np.int64] | None]:
             Region(kind, class_id, tuple(box), polygon and tuple(polygon))
             for kind, class_id, box, polygon in details.get("regions", ())
         )
-        if "scene" in details:
-            details |= {"scene": images[details["scene"]], "offset": tuple(details["offset"])}
+        if "scene" in details:  # The stored key for the row of a tile's source image.
+            details |= {"source_image": images[details.pop("scene")], "offset": tuple(details["offset"])}
         corners = None if polygons is None else polygons[objects]
         images.append(Sample(path, width, height, boxes[objects], class_ids[objects], sha256, corners, **details))
         start += count
-    scenes = {image.scene for image in images if image.scene}
-    return images[len(scenes) :], groups
+    sources = {image.source_image for image in images if image.source_image}
+    return images[len(sources) :], groups
 
 
-def _details(sample: Sample, scene_rows: dict[Sample, int]) -> dict[str, object]:
+def _details(sample: Sample, source_rows: dict[Sample, int]) -> dict[str, object]:
     """Return the optional fields that a sample has, in a form for JSON."""
     flags = {flag: getattr(sample, flag) for flag in _FLAGS}
     details: dict[str, object] = {flag: np.flatnonzero(on).tolist() for flag, on in flags.items() if on is not None}
     if sample.regions:
         details["regions"] = sample.regions
-    if sample.scene:
-        details |= {"scene": scene_rows[sample.scene], "offset": sample.offset}
+    if sample.source_image:
+        details |= {"scene": source_rows[sample.source_image], "offset": sample.offset}
     return details

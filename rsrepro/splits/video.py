@@ -15,7 +15,7 @@ from rsrepro.datasets.record import Sample
 from rsrepro.splits.features import SPAN, Bytes, ImageFile
 from rsrepro.splits.groups import Link
 from rsrepro.splits.matching import verify
-from rsrepro.splits.names import MAX_SCENE_SHARE, source_names
+from rsrepro.splits.names import MAX_SOURCE_SHARE, source_names
 from rsrepro.splits.sketches import SKETCH_PX
 
 Frame = list[int]  # The positions of an image and of its augmented copies.
@@ -73,7 +73,7 @@ def find_clips(samples: Sequence[Sample], sketches: Bytes) -> list[Clip]:
     for name, members in series.items():
         pairs, start = slice(start, start + len(members) - 1), start + len(members)
         if len(members) > 1 and same_size[pairs].mean() > 0.5:
-            is_small, share_alike = len(members) <= MAX_SCENE_SHARE * len(frames), alike[pairs].mean()
+            is_small, share_alike = len(members) <= MAX_SOURCE_SHARE * len(frames), alike[pairs].mean()
             is_named = _VIDEO_FILE.match(f"{name[1]}-0") or (
                 _VIDEO_WORD.search("/".join(name)) and (is_small or share_alike > 0.5)
             )

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from rsrepro.datasets.formats.cvat import _mask_points
-from rsrepro.datasets.parts import listed_subsets, official_subsets
 from rsrepro.datasets.read import read_dataset
 from rsrepro.errors import UserError
+from rsrepro.splits.given import listed_subsets, official_subsets
 from tests.datasets import layouts
 from tests.datasets.layouts import Scene, as_read, element, make_scenes, put, refusal, stated
 

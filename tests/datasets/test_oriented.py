@@ -121,7 +121,7 @@ def first_two_tiles(root, rows, oriented, **more):
     write_polygons(root, rows, Scene("a", 1848, 60, ()))
     scene = replace(read_dataset("mine", root, oriented=oriented).samples[0], **more)
     (tiles,) = write_tiles([scene], root, root / "tiles", silent, Pixels())
-    assert [(tile.scene, tile.offset) for tile in tiles] == [(scene, (0, 0)), (scene, (824, 0))]
+    assert [(tile.source_image, tile.offset) for tile in tiles] == [(scene, (0, 0)), (scene, (824, 0))]
     return tiles
 
 

@@ -163,7 +163,10 @@ def test_whole_scenes_count_an_object_once_and_one_that_no_tile_kept(oriented):
         return sample(np.reshape(boxes, (-1, 4)), polygons=corners if oriented else None, **extras)
 
     scene = image([[210, 20, 240, 40], [0, 300, 400, 390]])
-    tiles = [image([[210, 20, 240, 40]], scene=scene), image([[10, 20, 40, 40]], scene=scene, offset=(200, 0))]
+    tiles = [
+        image([[210, 20, 240, 40]], source_image=scene),
+        image([[10, 20, 40, 40]], source_image=scene, offset=(200, 0)),
+    ]
     labels = Labels.of(tiles)
     found = Detections(labels.image_index, labels.class_ids, labels.boxes, np.float32([0.9, 0.8]))
     whole = score_whole_scenes(found, tiles, 1, "strict")

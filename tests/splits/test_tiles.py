@@ -6,7 +6,7 @@ import pytest
 
 from rsrepro.datasets.images import read_image
 from rsrepro.datasets.record import Pixels
-from rsrepro.datasets.tiles import scene_name, windows
+from rsrepro.datasets.tiles import source_stem, windows
 from rsrepro.errors import UserError
 from rsrepro.splits.export import export_yolo
 from rsrepro.splits.make import make_split
@@ -37,8 +37,8 @@ def test_windows_cover_the_scene_and_overlap(length):
 def test_tiles_hold_their_scenes_pixels_and_clipped_boxes(made):
     split = made.split
     assert (split.info.train_images, split.info.val_images, split.info.tiling) == (9, 3, (1024, 200))
-    assert not {scene_name(tile.path) for tile in split.train} & {scene_name(tile.path) for tile in split.val}
-    scene = read_image(made.dataset.root / f"images/{scene_name(split.val[0].path)}.jpg", Pixels())
+    assert not {source_stem(tile.path) for tile in split.train} & {source_stem(tile.path) for tile in split.val}
+    scene = read_image(made.dataset.root / f"images/{source_stem(split.val[0].path)}.jpg", Pixels())
     expected = {
         0: [[10, 5, 40, 25]],  # Most of the ship and of the bridge lie outside.
         824: [[176, 5, 276, 25], [199, 1, 236, 9]],
@@ -83,8 +83,8 @@ def test_oriented_tiles_keep_their_scenes_through_a_copy_and_an_export(tmp_path,
     for tile, loaded in zip(split.val, load_split(target, split.info.id).val, strict=True):
         assert (loaded.offset, loaded.regions) == (tile.offset, tile.regions)
         assert np.array_equal(loaded.polygons, tile.polygons)
-        assert np.array_equal(loaded.scene.polygons, tile.scene.polygons)
-    assert not any(tile.scene for tile in take_fraction(split, 0.5).samples)
+        assert np.array_equal(loaded.source_image.polygons, tile.source_image.polygons)
+    assert not any(tile.source_image for tile in take_fraction(split, 0.5).samples)
     export_yolo(workspace, split, tmp_path / "out")
     (label,) = (tmp_path / "out/labels/val").glob("*__0___0.txt")
     assert np.allclose(np.loadtxt(label)[1:].reshape(4, 2) * (1024, 30), split.val[0].polygons[0], atol=1e-3)

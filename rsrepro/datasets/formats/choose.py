@@ -138,7 +138,7 @@ def _one_release(label_format: str, folders: Folders, known: KnownDataset | None
     """Choose among folders of one format that label the same images."""
     top, found = os.path.commonpath(list(folders)), folders
     if label_format == "DOTA text":
-        # Whole scenes come before somebody's tiles, v1.5 before v1.0, and polygons before the boxes around them.
+        # Uncut images come before somebody's tiles, v1.5 before v1.0, and polygons before the boxes around them.
         folders = _preferring(
             folders, lambda folder: not all(re.search(r"__\d+___\d+", name) for name in found[folder])
         )
