@@ -17,7 +17,7 @@ from rsrepro.evaluation.results_file import read_coco_results
 from rsrepro.files import file_sha256
 from rsrepro.metrics.detections import Detections, Labels
 from rsrepro.metrics.scores import Accuracy, ScoredSubset, Scores, ScoringProtocol
-from rsrepro.metrics.scoring import score, score_whole_scenes
+from rsrepro.metrics.scoring import score, score_source_images
 from rsrepro.runs.analysis import stored_detections
 from rsrepro.runs.find import describe_run, run_classes
 from rsrepro.runs.folder import RunFolder
@@ -192,7 +192,7 @@ def _evaluation(
     scores = score(detections, Labels.of(samples), num_classes, protocol)
     if not any(scores.per_class):
         raise UserError(f"The {subset} subset of {split.info.name} has no object that `{protocol}` scores.")
-    whole = score_whole_scenes(detections, samples, num_classes, protocol)
+    whole = score_source_images(detections, samples, num_classes, protocol)
     return Evaluation(source, split.info, subset, protocol, scores, whole, tuple(notes))
 
 

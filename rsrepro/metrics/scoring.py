@@ -149,10 +149,10 @@ def further_score(matching: Matching, protocol: ScoringProtocol, metric: str) ->
     return float(np.mean(aps)) if aps else None
 
 
-def score_whole_scenes(
+def score_source_images(
     detections: Detections, tiles: Sequence[Sample], num_classes: int, protocol: ScoringProtocol
 ) -> Scores | None:
-    """Score as DOTA's benchmark does: move detections into their scenes, run NMS, and use the uncut labels.
+    """Score as DOTA's benchmark does: move detections into their source images, run NMS, and use the uncut labels.
 
     Args:
         detections: Boxes in each tile's own pixels.
@@ -161,16 +161,16 @@ def score_whole_scenes(
         protocol: Which rule to follow.
 
     Returns:
-        The scores, or None unless every sample is a tile that knows its scene.
+        The scores, or None unless every sample is a tile that knows its source image.
     """
-    scenes = [tile.source_image for tile in tiles if tile.source_image]
-    if len(scenes) < len(tiles):
+    sources = [tile.source_image for tile in tiles if tile.source_image]
+    if len(sources) < len(tiles):
         return None
-    numbers = {scene: number for number, scene in enumerate(dict.fromkeys(scenes))}
-    scene_index = np.array([numbers[scene] for scene in scenes])[detections.image_index]
+    numbers = {source: number for number, source in enumerate(dict.fromkeys(sources))}
+    source_index = np.array([numbers[source] for source in sources])[detections.image_index]
     offsets = np.array([tile.offset for tile in tiles])[detections.image_index]
     boxes = detections.geometry.shifted(detections.boxes, offsets)
-    merged = nms(Detections(scene_index, detections.class_ids, boxes, detections.confidences), MERGE_IOU)
+    merged = nms(Detections(source_index, detections.class_ids, boxes, detections.confidences), MERGE_IOU)
     return score(merged, Labels.of(list(numbers)), num_classes, protocol)
 
 

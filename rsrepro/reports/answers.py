@@ -204,4 +204,4 @@ def _why_no_answer(experiment: Experiment, model: str, baseline: str, dataset: s
         return "some runs have neither replicate scores nor the detections to compute them from"
     if any(each.scenes < 2 for each in experiment.analyses(model, dataset).values()):
         return "the scored images all show one scene"
-    return "its runs were resampled with different groups of scenes"
+    return "its runs were resampled with different scenes"

@@ -41,11 +41,14 @@ class Run(RunStatus):
 
     @cached_property
     def scores(self) -> dict[str, dict[ScoringProtocol, Scores]]:
-        """Return its scores by subset and protocol. A tiled split also has "val scenes" and "test scenes"."""
+        """Return its scores by subset and protocol.
+
+        Those on a tiled split's source images are under "val scenes" and "test scenes", as `api.results` names them.
+        """
         if self.result is None:
             return {}
-        whole_scenes = {f"{subset} scenes": scores for subset, scores in self.result.whole_scene_scores.items()}
-        return {"val": self.result.scores, "test": self.result.test_scores} | whole_scenes
+        on_sources = {f"{subset} scenes": scores for subset, scores in self.result.whole_scene_scores.items()}
+        return {"val": self.result.scores, "test": self.result.test_scores} | on_sources
 
 
 @dataclass(frozen=True)

@@ -105,7 +105,7 @@ def split_rule(split: SplitInfo) -> str:
     if split.pooled:
         rule += ", after pooling the dataset's own lists"
     if split.tiling:
-        rule += f"; scenes cut into tiles of {split.tiling[0]} px with {split.tiling[1]} px of overlap, both assumed"
+        rule += "; source images cut into tiles of {} px with {} px of overlap, both assumed".format(*split.tiling)
     if split.pixels and split.pixels.bands:
         rule += "; bands {}, {} and {} as red, green and blue".format(*split.pixels.bands)
     if split.pixels and split.pixels.white:
@@ -124,8 +124,10 @@ def leak(split: SplitInfo) -> str:
     clauses = []
     for subset, count, total, where in counts:
         if count:
-            # Overlap is counted in whole scenes, and a tiled split knows only how many tiles it has.
-            images = counted(count, f"{subset} scene") if split.tiling else f"{count:,} of {total:,} {subset} images"
+            # Overlap is counted in source images, and a tiled split knows only how many tiles it has.
+            images = f"{count:,} of {total:,} {subset} images"
+            if split.tiling:
+                images = counted(count, f"{subset} source image")
             clauses.append(f"{images} {'overlaps' if count == 1 else 'overlap'} a {where} image")
     return f"The split leaks: {', and '.join(clauses)}." if clauses else ""
 

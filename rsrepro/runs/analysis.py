@@ -14,7 +14,7 @@ from rsrepro.metrics.detections import UNREADABLE_ARRAYS, Detections, Labels
 from rsrepro.metrics.error_kinds import lost_map50
 from rsrepro.metrics.matching import Matching
 from rsrepro.metrics.scores import SIZE_PRESETS, ScoredSubset, Scores, ScoringProtocol, size_metric
-from rsrepro.metrics.scoring import RULES, accuracy, compare, further_score, score_whole_scenes, summarise
+from rsrepro.metrics.scoring import RULES, accuracy, compare, further_score, score_source_images, summarise
 from rsrepro.runs.folder import Analysis, RunFolder, Supplement, supplement_name
 from rsrepro.runs.pretraining import seen_images
 from rsrepro.splits.scenes import class_scenes, objects_by_scene
@@ -55,7 +55,7 @@ def store_scores(
                 class_scenes=class_scenes(objects_by_scene(split, subset)),
             )
             folder.write(supplement_name(protocol, subset), supplement)
-            if on_scenes := score_whole_scenes(found, samples, num_classes, protocol):
+            if on_scenes := score_source_images(found, samples, num_classes, protocol):
                 whole[subset][protocol] = on_scenes
     return {"scores": scores["val"], "test_scores": scores["test"], "whole_scene_scores": dict(whole)}
 

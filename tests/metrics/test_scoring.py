@@ -11,7 +11,7 @@ from rsrepro.datasets.record import Region, Sample
 from rsrepro.metrics import matching, scoring
 from rsrepro.metrics.detections import Detections, Labels
 from rsrepro.metrics.scores import size_metric
-from rsrepro.metrics.scoring import Rule, accuracy, at_best_f1, score, score_whole_scenes, ultralytics_ap
+from rsrepro.metrics.scoring import Rule, accuracy, at_best_f1, score, score_source_images, ultralytics_ap
 from rsrepro.models._ultralytics import metrics as stock_metrics
 from tests.metrics.simulated import CLASSES, simulate, with_exceptions
 
@@ -157,7 +157,7 @@ def test_visdrone_drops_the_boxes_that_its_regions_cover_together():
 
 
 @pytest.mark.parametrize("oriented", [False, True])
-def test_whole_scenes_count_an_object_once_and_one_that_no_tile_kept(oriented):
+def test_source_images_count_an_object_once_and_one_that_no_tile_kept(oriented):
     def image(boxes, **extras):
         corners = HORIZONTAL.corners(np.float32(boxes).reshape(-1, 4))
         return sample(np.reshape(boxes, (-1, 4)), polygons=corners if oriented else None, **extras)
@@ -169,10 +169,10 @@ def test_whole_scenes_count_an_object_once_and_one_that_no_tile_kept(oriented):
     ]
     labels = Labels.of(tiles)
     found = Detections(labels.image_index, labels.class_ids, labels.boxes, np.float32([0.9, 0.8]))
-    whole = score_whole_scenes(found, tiles, 1, "strict")
+    whole = score_source_images(found, tiles, 1, "strict")
     assert score(found, labels, 1, "strict").recall == 1
     assert (whole.precision, whole.recall) == (1, 0.5)
-    assert score_whole_scenes(found, [image([PLAIN])] * 2, 1, "strict") is None
+    assert score_source_images(found, [image([PLAIN])] * 2, 1, "strict") is None
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -273,7 +273,7 @@ def test_a_study_gets_each_seed_each_class_and_each_kind_of_error(workspace, tmp
     assert table.line("Objects (validation)")["ship"] == "120"
 
 
-def test_oriented_tiles_are_named_and_whole_scenes_are_shown(workspace, tmp_path):
+def test_oriented_tiles_are_named_and_source_images_are_shown(workspace, tmp_path):
     add_split(workspace, "nwpu", oriented=True, tiling=(1024, 200), pooled=True)
     request = own_study(workspace, tmp_path, "modules: [fapd]", seeds=1)
     for spec in request.run_specs():
@@ -282,7 +282,7 @@ def test_oriented_tiles_are_named_and_whole_scenes_are_shown(workspace, tmp_path
         finish(workspace, request, spec, whole_scene_scores=whole)
     chapter = reading.report(workspace).chapters[0]
     assert (
-        reading.table(workspace, "ablation-nwpu-subsets").line("YOLOv8n")["Whole validation scenes: Score"] == "43.21"
+        reading.table(workspace, "ablation-nwpu-subsets").line("YOLOv8n")["Validation source images: Score"] == "43.21"
     )
     assert chapter.tables[0].caveats == "Boxes are oriented."
     assert "pooling the dataset's own lists" in chapter.methods

@@ -14,7 +14,7 @@ import matplotlib.style
 
 from rsrepro.reports.comparisons import headline_gains
 from rsrepro.reports.experiment import Experiment, file_stem
-from rsrepro.reports.figures import data, scenes
+from rsrepro.reports.figures import data, examples
 from rsrepro.reports.figures.data import FigureData, FigureUnavailable
 from rsrepro.reports.figures.screen import screen_figures
 from rsrepro.reports.figures.style import DPI, SETTINGS, Fonts, fonts_for
@@ -110,7 +110,7 @@ def _study_figures(experiment: Experiment) -> Iterator[PrintedFigure]:
         title = f"{_SUBJECTS[figure.kind]} on {experiment.dataset_label(dataset)}"
         if len(figure.scenes) == 1:
             name += f"-{figure.scenes[0]}"
-            title += f", {scenes.KIND_NAMES[figure.scenes[0]]} scenes"
+            title += f", {examples.KIND_NAMES[figure.scenes[0]]} examples"
         if figure.images:
             name, title = f"{name}-named", f"{title}, in chosen images"
         if figure.number is not None:
@@ -135,8 +135,8 @@ def _of_study(experiment: Experiment, figure: Figure, dataset: str) -> PrintedFi
         "radar": data.radar,
         "pr": data.precision_recall,
         "errors": data.errors,
-        "detections": partial(scenes.detections, kinds=figure.scenes, images=figure.images),
-        "heatmaps": partial(scenes.heatmaps, kinds=figure.scenes),
+        "detections": partial(examples.detections, kinds=figure.scenes, images=figure.images),
+        "heatmaps": partial(examples.heatmaps, kinds=figure.scenes),
     }
     return _of_models(experiment, dataset, figure.models, describe[figure.kind])
 

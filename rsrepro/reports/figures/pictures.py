@@ -33,7 +33,7 @@ class NamedBoxes(NamedTuple):
 
 
 @dataclass(frozen=True)
-class SceneImage:
+class ExampleImage:
     """A scored image, with its objects."""
 
     kind: str  # Empty for one that the study names.
@@ -43,7 +43,7 @@ class SceneImage:
     objects: NamedBoxes
 
 
-class SceneOutcomes(NamedTuple):
+class BoxOutcomes(NamedTuple):
     """One model's boxes in one image."""
 
     true: NamedBoxes
@@ -52,7 +52,7 @@ class SceneOutcomes(NamedTuple):
 
 
 def detections_plot(
-    images: Sequence[SceneImage], labels: Sequence[str], outcomes: Sequence[Sequence[SceneOutcomes]]
+    images: Sequence[ExampleImage], labels: Sequence[str], outcomes: Sequence[Sequence[BoxOutcomes]]
 ) -> Figure:
     """Draw the ground truth and each model's boxes over each image. `outcomes` is indexed [image][model]."""
     figure, grid, width_in = _image_grid(images, [_TRUTH, *labels], text_height_in=0.2)
@@ -71,7 +71,7 @@ def detections_plot(
     return figure
 
 
-def heatmaps_plot(images: Sequence[SceneImage], labels: Sequence[str], heat: Sequence[Sequence[NDArray]]) -> Figure:
+def heatmaps_plot(images: Sequence[ExampleImage], labels: Sequence[str], heat: Sequence[Sequence[NDArray]]) -> Figure:
     """Draw each model's heat map over each image. `heat` is indexed [image][model].
 
     All maps share one scale, since stretching each would hide a weak response.
@@ -95,7 +95,7 @@ def heatmaps_plot(images: Sequence[SceneImage], labels: Sequence[str], heat: Seq
 
 
 def _image_grid(
-    images: Sequence[SceneImage], titles: Sequence[str], text_height_in: float
+    images: Sequence[ExampleImage], titles: Sequence[str], text_height_in: float
 ) -> tuple[Figure, list[list[Axes]], float]:
     """Make a panel for each image and title, wrapping if a line has too many. Return a panel's width too."""
     columns = _columns(len(titles))
@@ -120,14 +120,14 @@ def _columns(panels: int) -> int:
     return 3 if MAX_SIDE_BY_SIDE < panels <= 12 else min(panels, MAX_SIDE_BY_SIDE)
 
 
-def _at_print_size(image: SceneImage, panels: int) -> Image.Image:
+def _at_print_size(image: ExampleImage, panels: int) -> Image.Image:
     """Resize with Pillow, which is many times faster than Matplotlib resizing for each panel and format."""
     width = round(style.WIDTH_IN * style.DPI / _columns(panels))
     height = max(1, round(width * image.size_wh[1] / image.size_wh[0]))
     return Image.fromarray(image.rgb).resize((width, height), Image.Resampling.LANCZOS)
 
 
-def _show(axes: Axes, image: SceneImage, pixels: Image.Image) -> None:
+def _show(axes: Axes, image: ExampleImage, pixels: Image.Image) -> None:
     width, height = image.size_wh
     axes.imshow(np.asarray(pixels), extent=(0, width, height, 0), interpolation="none")
     axes.set(xticks=[], yticks=[])

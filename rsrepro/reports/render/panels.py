@@ -1,4 +1,4 @@
-"""Fit a table to a width of paper at a fixed size of type: first by wrapping its text, then by cutting it in panels.
+"""Fit a table to the width of a page at a fixed size of type: first by wrapping its text, then by cutting it in panels.
 
 Lengths are in points, for 8 pt Computer Modern. That is wider than the fonts that journals use, so those fit too.
 """

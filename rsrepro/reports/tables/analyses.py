@@ -16,8 +16,8 @@ from rsrepro.studies.study import Table
 _SUBSETS = {
     "val": "Validation",
     "test": "Test",
-    "val scenes": "Whole validation scenes",
-    "test scenes": "Whole test scenes",
+    "val scenes": "Validation source images",
+    "test scenes": "Test source images",
 }
 
 
@@ -191,7 +191,7 @@ def object_sizes_subtable(experiment: Experiment, table: Table) -> PrintedTable:
 
 
 def subsets_subtable(experiment: Experiment, table: Table) -> PrintedTable | None:
-    """Tabulate validation beside test, and tiles beside whole scenes. Return None where there is only one."""
+    """Tabulate validation beside test, and tiles beside source images. Return None where there is only one."""
     runs = [run for row in experiment.row_runs(table) for run in row.done]
     scored = [name for name in _SUBSETS if any(experiment.protocol in run.scores.get(name, ()) for run in runs)]
     if len(scored) < 2:
@@ -206,9 +206,9 @@ def subsets_subtable(experiment: Experiment, table: Table) -> PrintedTable | Non
     for subset in scored:
         columns += [Column("Score", _SUBSETS[subset]), *cells.gain_columns(_SUBSETS[subset])]
     notes = [cells.SEEDS_ONLY_NOTE]
-    if has_scenes := not {"val", "test"}.issuperset(scored):
-        notes.append("Whole scenes are scored after their tiles' detections are merged. The other tables score tiles.")
-    title = "Tiles and whole scenes" if has_scenes else "Validation and test scores"
+    if has_tiles := not {"val", "test"}.issuperset(scored):
+        notes.append("Source images are scored by merging their tiles' detections. The other tables score tiles.")
+    title = "Tiles and source images" if has_tiles else "Validation and test scores"
     return cells.subtable(experiment, table, "subsets", title, columns, _by_metric(experiment, table, line), notes)
 
 

@@ -60,7 +60,7 @@ def test_each_of_a_papers_figures_is_drawn_or_has_a_reason(workspace, paper, dra
     numbered = {int(name.split("-")[1]): figure for name, figure in figures.items() if name.startswith("figure-")}
     assert {number for number, figure in numbered.items() if figure.plot} == drawn
     assert {number for number, figure in numbered.items() if figure.omitted} == left_out
-    assert "no pictures of scenes" in numbered[10].omitted
+    assert "no example images" in numbered[10].omitted
     assert all(
         "epochs=4" in numbered[number].caption and "2 seeds" in numbered[number].caption for number in sorted(drawn)[1:]
     )

@@ -5,7 +5,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.text import Text
 
 from rsrepro.reports.figures import style
-from rsrepro.reports.figures.pictures import NamedBoxes, SceneImage, SceneOutcomes, detections_plot, heatmaps_plot
+from rsrepro.reports.figures.pictures import BoxOutcomes, ExampleImage, NamedBoxes, detections_plot, heatmaps_plot
 from rsrepro.reports.figures.plots import (
     Gain,
     confusion_plot,
@@ -27,10 +27,10 @@ PAIR = [AWKWARD, "YOLOv8 + DyCoMF-Arch + MWA-Net + SDDE-Module + one more with a
 MANY = [*PAIR, *(f"Model {index}" for index in range(8))]
 BOXES = NamedBoxes(np.array([[[10.0, 5], [20, 15], [15, 20], [5, 10]]]), [AWKWARD])
 IMAGES = [
-    SceneImage("Dense", "_$a$.jpg", np.zeros((8, 8, 3), np.uint8), size, BOXES)
+    ExampleImage("Dense", "_$a$.jpg", np.zeros((8, 8, 3), np.uint8), size, BOXES)
     for size in [(90, 30), (64, 64), (30, 90)]
 ]
-OUTCOMES = SceneOutcomes(BOXES, NamedBoxes(BOXES.corners[:0], []), BOXES)
+OUTCOMES = BoxOutcomes(BOXES, NamedBoxes(BOXES.corners[:0], []), BOXES)
 SIZES = [np.array([8.0, 300.0])[: index % 3] for index in range(20)]
 MEANS = [MeanStd(3.0**index, 0.5 if index else None, 2) for index in range(10)]
 

@@ -1,4 +1,4 @@
-"""Choose the images and the runs of the figures of detections and heat maps. `pictures` does the drawing."""
+"""Choose the examples and the runs for the figures of detections and heat maps. `pictures` does the drawing."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
@@ -18,9 +18,9 @@ from rsrepro.metrics.scoring import FIXED_CONFIDENCE
 from rsrepro.reports.figures.data import FigureData, FigureUnavailable
 from rsrepro.reports.figures.pictures import (
     MAX_SIDE_BY_SIDE,
+    BoxOutcomes,
+    ExampleImage,
     NamedBoxes,
-    SceneImage,
-    SceneOutcomes,
     detections_plot,
     heatmaps_plot,
 )
@@ -44,14 +44,14 @@ Stored = TypeVar("Stored")
 class _Shown(NamedTuple):
     """An image in a figure."""
 
-    scene: Example
-    image: SceneImage
+    example: Example
+    image: ExampleImage
     spec: RunSpec  # Of some run that was scored on it. Runs on another fold or fraction were not.
     subset: ScoredSubset = "val"
 
 
 def detections(data: FigureData, kinds: Sequence[ExampleKind], images: Sequence[str]) -> PrintedFigure:
-    """Describe the figure of each model's detections in the named images, or else in the chosen scenes."""
+    """Describe the figure of each model's detections in the named images, or else in the chosen examples."""
     if images:
         shown, rule = list(_named(data, images)), "The images were chosen by the authors."
     else:
@@ -70,7 +70,7 @@ def detections(data: FigureData, kinds: Sequence[ExampleKind], images: Sequence[
         reason = "This workspace holds no readable detections for {}."
         own_seeds, found = _of_first_seeds(data, each.spec, partial(load, subset=each.subset), reason)
         seeds += own_seeds
-        outcomes.append([_outcomes(each.scene, by_model, data.classes) for by_model in found])
+        outcomes.append([_outcomes(each.example, by_model, data.classes) for by_model in found])
     text = (
         f"Detections with a confidence of at least {FIXED_CONFIDENCE}, from {_which_runs(seeds)}. A true detection "
         f"has its object's class and an IoU of at least {TRUE_IOU}. {rule}"
@@ -80,12 +80,12 @@ def detections(data: FigureData, kinds: Sequence[ExampleKind], images: Sequence[
 
 
 def heatmaps(data: FigureData, kinds: Sequence[ExampleKind]) -> PrintedFigure:
-    """Describe the figure of each model's heat maps over the chosen scenes."""
+    """Describe the figure of each model's heat maps over the chosen examples."""
     stored, shown = _chosen(data, kinds)
     load = partial(load_heatmaps, protocol=data.experiment.protocol, examples=stored)
     reason = "No heat maps are stored for {}. They need an anchor-free YOLO head."
     seeds, maps = _of_first_seeds(data, shown[0].spec, load, reason, _REMEDY)
-    heat = [[by_scene[each.scene.val_index] for by_scene in maps] for each in shown]
+    heat = [[by_example[each.example.val_index] for by_example in maps] for each in shown]
     text = (
         f"Class activation maps from {_which_runs(seeds)}: the head's highest class probability at each place, "
         f"over all pyramid levels. All maps share one logarithmic scale. {_rule(stored, shown, kinds)}"
@@ -94,23 +94,24 @@ def heatmaps(data: FigureData, kinds: Sequence[ExampleKind]) -> PrintedFigure:
 
 
 def _chosen(data: FigureData, kinds: Sequence[ExampleKind]) -> tuple[Examples, list[_Shown]]:
-    """Take all the scenes of a single kind, or the first of each where there are several kinds or many panels."""
+    """Take all the examples of a single kind. With several kinds or many panels, take the first of each kind."""
     spec = data.rows[0].done[0].spec
     folder = ExampleFolder.of(data.experiment.workspace, spec)
     if (stored := folder.load()) is None:
-        raise FigureUnavailable("This workspace holds no pictures of scenes.", _REMEDY)
+        raise FigureUnavailable("This workspace holds no example images.", _REMEDY)
     limit = None if len(kinds) == 1 and len(data.rows) < MAX_SIDE_BY_SIDE else 1
-    scenes = [scene for kind in kinds for scene in [each for each in stored.scenes if each.kind == kind][:limit]]
-    if not scenes:
+    by_kind = ([each for each in stored.scenes if each.kind == kind] for kind in kinds)
+    examples = [example for own in by_kind for example in own[:limit]]
+    if not examples:
         raise FigureUnavailable(_none_qualifies(stored, kinds))
     shown = []
-    for scene in scenes:
+    for example in examples:
         try:
-            with Image.open(folder.image(scene)) as file:
-                shown.append(_Shown(scene, _scene_image(scene, file, data.classes), spec))
+            with Image.open(folder.image(example)) as file:
+                shown.append(_Shown(example, _example_image(example, file, data.classes), spec))
         except OSError as error:
-            advice = "Delete it, and repeat the training command."
-            raise FigureUnavailable(f"The picture {folder.image(scene).name} of a scene is damaged.", advice) from error
+            reason = f"The example image {folder.image(example).name} is damaged."
+            raise FigureUnavailable(reason, "Delete it, and repeat the training command.") from error
     return stored, shown
 
 
@@ -141,8 +142,8 @@ def _named(data: FigureData, names: Iterable[str]) -> Iterator[_Shown]:
             raise FigureUnavailable(f"{sample.path} has moved or changed since the split was made.")
         picture = Image.fromarray(read_image(path, split.info.pixels)[..., ::-1])
         picture.thumbnail((_LONGEST_SIDE_PX, _LONGEST_SIDE_PX))
-        scene = example_of(sample, index)
-        yield _Shown(scene, _scene_image(scene, picture, data.classes), spec, subset)
+        example = example_of(sample, index)
+        yield _Shown(example, _example_image(example, picture, data.classes), spec, subset)
 
 
 def _is_called(path: str, name: str) -> bool:
@@ -151,13 +152,13 @@ def _is_called(path: str, name: str) -> bool:
     return any(f"/{each}".endswith(ending) for each in (path, path.rpartition(".")[0]))
 
 
-def _scene_image(scene: Example, picture: Image.Image, classes: Sequence[str]) -> SceneImage:
-    return SceneImage(
-        KIND_NAMES[scene.kind].capitalize() if scene.kind else "",
-        scene.path.rpartition("/")[2],
+def _example_image(example: Example, picture: Image.Image, classes: Sequence[str]) -> ExampleImage:
+    return ExampleImage(
+        KIND_NAMES[example.kind].capitalize() if example.kind else "",
+        example.path.rpartition("/")[2],
         np.asarray(picture.convert("RGB")),
-        (scene.width, scene.height),
-        _named_boxes(scene.labels(), slice(None), classes),
+        (example.width, example.height),
+        _named_boxes(example.labels(), slice(None), classes),
     )
 
 
@@ -187,10 +188,10 @@ def _of_first_seeds(
     return seeds, found
 
 
-def _outcomes(scene: Example, detections: Detections, classes: Sequence[str]) -> SceneOutcomes:
-    found, objects = detections.where(detections.image_index == scene.val_index), scene.labels()
+def _outcomes(example: Example, detections: Detections, classes: Sequence[str]) -> BoxOutcomes:
+    found, objects = detections.where(detections.image_index == example.val_index), example.labels()
     pairs = match_once(found, objects, TRUE_IOU)
-    return SceneOutcomes(
+    return BoxOutcomes(
         true=_named_boxes(found, pairs.detection, classes),
         missed=_named_boxes(objects, np.delete(np.arange(len(objects)), pairs.label), classes),
         false=_named_boxes(found, np.delete(np.arange(len(found)), pairs.detection), classes),
@@ -202,9 +203,9 @@ def _which_runs(seeds: Sequence[int]) -> str:
 
 
 def _rule(stored: Examples, shown: Sequence[_Shown], kinds: Sequence[ExampleKind]) -> str:
-    present = [kind for kind in kinds if any(each.scene.kind == kind for each in shown)]
+    present = [kind for kind in kinds if any(each.example.kind == kind for each in shown)]
     rules = "; ".join(f"{KIND_NAMES[kind]} means {stored.rules[kind]}" for kind in present)
-    text = f"Scenes are chosen by their labels alone: {rules}, {stored.limits}."
+    text = f"Examples are chosen by their labels alone: {rules}, {stored.limits}."
     absent = [kind for kind in kinds if kind not in present]
     return f"{text} {_none_qualifies(stored, absent)}" if absent else text
 
