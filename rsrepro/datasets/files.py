@@ -1,6 +1,7 @@
 """List a dataset's files, compare their names, read them, and log what is wrong with them."""
 
 import hashlib
+import json
 import os
 import re
 import sys
@@ -104,7 +105,7 @@ class ReadLog:
     def read_list(self, file: Path) -> str:
         """Return the text of a list of images or classes. If it cannot be read, record that and return no text."""
         with self.catching(file):
-            return decoded(self.read_bytes(file), errors="strict")
+            return label_text(self.read_bytes(file), errors="strict")
         return ""
 
     def raise_problems(self) -> None:
@@ -117,13 +118,18 @@ class ReadLog:
 
 
 def decoded(content: bytes, errors: str = "replace") -> str:
-    """Decode UTF-8, or raise a `BadLabel`.
+    """Decode a text file as `json.loads` would: from UTF-8 or UTF-16, with or without a byte order mark.
 
     Labelling tools write folder names in local encodings. We never use those, and class names are checked later, so
     other bytes pass by default.
     """
+    return content.decode(json.detect_encoding(content), errors)
+
+
+def label_text(content: bytes, errors: str = "replace") -> str:
+    """Decode a label file, or raise a `BadLabel` if it is not text. A crash can leave a file that ends in zeros."""
     try:
-        text = content.decode("utf-8-sig", errors)
+        text = decoded(content, errors)
     except UnicodeDecodeError as error:
         raise BadLabel(NOT_UTF8, line=error.object.count(b"\n", 0, error.start) + 1) from error
     if "\0" in text:

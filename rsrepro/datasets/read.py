@@ -148,12 +148,16 @@ def _resolve_classes(
 
 
 def _first_uses(names: set[str], annotations: Sequence[Annotation]) -> Iterator[tuple[str, Annotation, str]]:
-    """Yield each of these class names with the annotation and the place where an object first has it."""
+    """Yield each of these class names with the annotation and the place where an object or a region first has it."""
     unseen = set(names)
     for annotation in annotations:
         for name in sorted(unseen.intersection(annotation.names), key=annotation.names.index):
             unseen.remove(name)
             yield name, annotation, annotation.place(annotation.names.index(name))
+        for _, region_class, _ in annotation.regions:
+            if region_class in unseen:
+                unseen.remove(region_class)
+                yield region_class, annotation, f"a region of {annotation.image.name}"
 
 
 def _is_legible(name: str) -> bool:

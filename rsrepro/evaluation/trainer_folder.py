@@ -1,7 +1,6 @@
 """Read the folder that Ultralytics' trainer wrote for a run: its settings, its history and its checkpoints."""
 
 import csv
-import io
 import math
 import re
 from contextlib import suppress
@@ -9,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from rsrepro.datasets.files import decoded
 from rsrepro.errors import UserError
 from rsrepro.evaluation.checkpoint import Checkpoint
 from rsrepro.metrics.scores import Accuracy
@@ -99,8 +99,7 @@ class TrainerFolder:
     def _rows(self) -> list[dict[str, float]]:
         """Read results.csv. A resumed run may have written an epoch twice, and the later line counts."""
         try:
-            text = (self.path / "results.csv").read_text("utf-8-sig", "replace")
-            lines = csv.DictReader(io.StringIO(text))
+            lines = csv.DictReader(decoded((self.path / "results.csv").read_bytes()).splitlines())
             rows = [{str(key).strip(): _number(cell) for key, cell in line.items()} for line in lines]
         except (OSError, csv.Error) as error:
             raise UserError(f"Its results.csv cannot be read: {getattr(error, 'strerror', error)}.") from error

@@ -50,19 +50,43 @@ def test_labels_as_editors_save_them(tmp_path, layout, resave):
 
 
 @pytest.mark.parametrize("layout", WRITERS)
-def test_a_file_saved_as_utf16_is_read_or_refused_and_never_passed_over(tmp_path, layout):
-    """Windows PowerShell's `>` writes this. The libraries for JSON, YAML and XML read it by themselves."""
+def test_files_saved_as_utf16_are_read(tmp_path, layout):
+    """Windows PowerShell's `>` writes this. One file after another is converted, until all are."""
     WRITERS[layout](tmp_path, SCENES)
     for file in sorted(tmp_path.rglob("*.*")):
-        if file.suffix == ".jpg" or file.name == "readme.txt":
-            continue
-        text = file.read_text()
-        put(file, text.encode("utf-16"))
-        if file.suffix in (".json", ".yaml", ".xml"):
+        if file.suffix != ".jpg":
+            put(file, file.read_text().encode("utf-16"))
             assert as_read(read_dataset("mine", tmp_path)) == stated(SCENES)
-        else:
-            assert re.search(f"{file.name}.*save it as UTF-8", refusal(tmp_path))
-        put(file, text)
+
+
+def test_a_label_file_that_ends_in_zeros_is_refused(tmp_path):
+    layouts.write_dota(tmp_path, SCENES)
+    put(tmp_path / "labelTxt/001.txt", "gsd:0.1" + "\0" * 100)
+    assert "001.txt: is damaged" in refusal(tmp_path)
+
+
+def test_dota_rows_are_recognised_with_a_class_name_in_any_script(tmp_path):
+    put(tmp_path / "a.jpg", SCENES[0].jpeg())
+    put(tmp_path / "a.txt", row := "1 1 9 1 9 9 1 9 飞机 0\n")
+    assert read_dataset("mine", tmp_path).classes == ("飞机",)
+    put(tmp_path / "a.txt", row.encode("gbk"))
+    assert "save it as UTF-8" in refusal(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["ship", "飞机"])
+def test_a_folder_of_backgrounds_may_have_its_own_class_list(tmp_path, name):
+    for folder, scene, row in (("a", SCENES[0], "0 0.5 0.5 0.2 0.2"), ("b", SCENES[1], "")):
+        put(tmp_path / folder / f"{scene.stem}.jpg", scene.jpeg())
+        put(tmp_path / folder / f"{scene.stem}.txt", row)
+        put(tmp_path / folder / "classes.txt", name)
+    assert [len(sample.class_ids) for sample in read_dataset("mine", tmp_path).samples] == [1, 0]
+
+
+def test_labelmes_image_path_may_be_in_a_local_encoding(tmp_path):
+    layouts.write_labelme(tmp_path, SCENES)
+    document = json.loads((tmp_path / "001.json").read_bytes()) | {"imagePath": "数据/001.jpg"}
+    put(tmp_path / "001.json", json.dumps(document, ensure_ascii=False).encode("gbk"))
+    assert as_read(read_dataset("mine", tmp_path)) == stated(SCENES)
 
 
 @pytest.mark.parametrize("layout", ["voc", "nwpu", "dota"])
@@ -261,6 +285,17 @@ def test_coco_crowds_headings_and_foreign_paths(tmp_path):
         assert len(dataset.notes[CROWD]) == 1
         assert [sample.regions for sample in dataset.samples] == [(Region("crowd", 0, (0, 0, 30, 30)),), *[()] * 5]
         assert dataset.notes[UNLABELLED if source == tmp_path else UNLISTED] == ["images/test.jpg"]
+
+
+def test_a_crowd_of_an_unknown_class_is_refused(tmp_path):
+    """It would otherwise excuse the detections of every class."""
+
+    def change(document):
+        document["categories"].append({"id": 11, "name": "person"})
+        document["annotations"].append({"image_id": 50, "category_id": 11, "bbox": [0, 0, 30, 30], "iscrowd": 1})
+
+    write_one_coco(tmp_path, change)
+    assert "all.json, a region of 001.jpg: unknown class 'person'" in refusal(tmp_path, "dior")
 
 
 def test_flags_follow_their_objects_when_rows_are_sorted(tmp_path):

@@ -82,7 +82,7 @@ def find_and_read_labels(context: ReadContext) -> tuple[str, LabelSet]:
     if not found:
         raise UserError(
             f"Found no labels under {tree.top}. Looked for Pascal VOC XML, COCO JSON, YOLO text, labelme's JSON, "
-            "CVAT's XML, and the formats of NWPU VHR-10, DOTA, HRSC2016, RSOD and VisDrone. Text files must be UTF-8. "
+            "CVAT's XML, and the formats of NWPU VHR-10, DOTA, HRSC2016, RSOD and VisDrone. "
             "If the labels lie elsewhere, give --source the folder that holds both them and the images."
         )
     name = found[0][0]

@@ -55,10 +55,7 @@ def read_coco(files: Sequence[Path], context: ReadContext) -> LabelSet:
 
 def parse_labelme(content: bytes, annotation: Annotation) -> None:
     """Add the shapes of a file that labelme or X-AnyLabeling wrote."""
-    try:
-        document = _parse(content, '"shapes"')
-    except BadLabel:  # Its "imagePath", which we do not use, may be in a local encoding.
-        document = _parse(decoded(content), '"shapes"')
+    document = _parse(decoded(content), '"shapes"')  # Its "imagePath", which we do not use, may be in a local encoding.
     if "shapes" not in document:
         raise BadLabel('needs a list of "shapes", as labelme writes it')
     annotation.unit = "shape"

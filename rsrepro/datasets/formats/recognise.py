@@ -10,14 +10,14 @@ from pathlib import Path
 
 from lxml import etree
 
-from rsrepro.datasets.files import MAX_COCO_BYTES, Tree, rows_of
+from rsrepro.datasets.files import MAX_COCO_BYTES, Tree, decoded, rows_of
 
 ORIENTED_VOC = "oriented VOC"
 PER_IMAGE_SUFFIXES = (".xml", ".txt", ".json")
 
 _TEXT_SIGNATURES = {
     "NWPU text": r"\A\s*\([-+\d.e\s]+,[-+\d.e\s]+\)\s*,\s*\(",
-    "DOTA text": r"(?m)^(imagesource:|gsd:|[ \t]*([-+\d.e]+[ \t]+){8}[^\W\d])",
+    "DOTA text": r"(?m)^(imagesource:|gsd:|[ \t]*([-+\d.e]+[ \t]+){8}([^\W\d]|\ufffd))",
     "RSOD text": r"\A\s*\S+\.(?i:jpg)[ \t]+[^\d\n]+([ \t]+[-\d.]+){4}",
     "VisDrone text": r"(?m)\A([-\d.]+ *, *){7}[-\d.]+[, ]*$",
     "YOLO": r"\A[\d.]+([ \t]+[-+\d.e]+){4}",
@@ -53,7 +53,7 @@ def format_of(file: Path) -> str | None:
         return ""
     with file.open("rb") as stream:
         start = stream.read(_BYTES_SAMPLED)
-    if not (rows := "\n".join(row for _, row in rows_of(start.decode("ascii", errors="ignore")))):
+    if not (rows := "\n".join(row for _, row in rows_of(decoded(start)))):
         return ""
     match file.suffix.lower():
         case ".xml":

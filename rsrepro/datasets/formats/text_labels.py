@@ -1,40 +1,36 @@
-"""Parse label files with one object a line: NWPU's, DOTA's, RSOD's, VisDrone's and YOLO's."""
+"""Parse label files with one object a line: NWPU's, DOTA's, RSOD's and VisDrone's."""
 
 import re
 from collections.abc import Sequence
 
 from rsrepro.datasets.annotation import Annotation, number, quoted
-from rsrepro.datasets.files import BadLabel, decoded, rows_of
-from rsrepro.datasets.geometry import box_from_centre
+from rsrepro.datasets.files import BadLabel, label_text, rows_of
 from rsrepro.datasets.known import NWPU, VISDRONE
 
 IGNORED_REGION = "ignored regions, where strict scoring counts neither objects nor detections"
 OTHERS = 'objects of VisDrone\'s category "others", dropped as its toolkit drops them'
-KEYPOINTS = "files with keypoints, of which only the boxes are read"
-NEEDS_KPT_SHAPE = 'has keypoints, so the dataset needs a YAML with "kpt_shape" (give [0, 0] if they are polygons)'
 
-_POLYGONS_SAMPLED = 500
 _NWPU_ROW = re.compile(r"\(([^(),]*),([^(),]*)\)\s*,\s*\(([^(),]*),([^(),]*)\)\s*,([^(),]*)")
 _DOTA_HEADER = re.compile(r"(imagesource|gsd|acquisition dates?)\s*:", re.IGNORECASE)
 _VISDRONE_COLUMNS = "left,top,width,height,score,category,truncation,occlusion"
-_YOLO_OVERHANG = 0.5  # Further outside the image than this, the values are not fractions at all.
 
 
 def parse_nwpu(content: bytes, annotation: Annotation) -> None:
     """Add rows of `(x1,y1),(x2,y2),class`, where classes count from 1."""
-    if not decoded(content).strip() and "positive" in annotation.image.parent.name.lower():
+    text = label_text(content)
+    if not text.strip() and "positive" in annotation.image.parent.name.lower():
         raise BadLabel("is empty, but every positive image has objects")
-    for line, row in rows_of(decoded(content)):
+    for line, row in rows_of(text):
         with annotation.at(line):
             if not (match := _NWPU_ROW.fullmatch(row)):
                 raise BadLabel(f"expected (x1,y1),(x2,y2),class and found {quoted(row)}")
             *corners, label = match.groups()
-            annotation.add(_class_name(label, NWPU.classes, first=1), [number(value) for value in corners])
+            annotation.add(class_name(label, NWPU.classes, first=1), [number(value) for value in corners])
 
 
 def parse_dota(content: bytes, annotation: Annotation) -> None:
     """Add rows of `x1 y1 ... x4 y4 class difficult`, and skip the header."""
-    for line, row in rows_of(decoded(content)):
+    for line, row in rows_of(label_text(content)):
         if _DOTA_HEADER.match(row):
             continue
         with annotation.at(line):
@@ -49,7 +45,7 @@ def parse_dota(content: bytes, annotation: Annotation) -> None:
 
 def parse_rsod(content: bytes, annotation: Annotation) -> None:
     """Add rows of `image class x1 y1 x2 y2`."""
-    for line, row in rows_of(decoded(content)):
+    for line, row in rows_of(label_text(content)):
         with annotation.at(line):
             if len(fields := row.split()) < 6:
                 raise BadLabel(f"expected image, class, x1, y1, x2, y2 and found {quoted(row)}")
@@ -58,12 +54,12 @@ def parse_rsod(content: bytes, annotation: Annotation) -> None:
 
 def parse_visdrone(content: bytes, annotation: Annotation) -> None:
     """Add rows of `left,top,width,height,score,category,truncation,occlusion`."""
-    for line, row in rows_of(decoded(content)):
+    for line, row in rows_of(label_text(content)):
         with annotation.at(line):
             if len(fields := row.rstrip(", \t").split(",")) != 8:
                 raise BadLabel(f"expected {_VISDRONE_COLUMNS} and found {quoted(row)}")
             left, top, width, height, score = (number(value) for value in fields[:5])
-            name = _class_name(fields[5], ("ignored", *VISDRONE.classes, "others"), first=0)
+            name = class_name(fields[5], ("ignored", *VISDRONE.classes, "others"), first=0)
             box = left, top, left + width, top + height
             if score not in (0, 1):
                 raise BadLabel(f"the score is {score:g}; labels have 0 or 1, so this is a file of detections")
@@ -77,43 +73,8 @@ def parse_visdrone(content: bytes, annotation: Annotation) -> None:
                 annotation.add(name, box)
 
 
-def parse_yolo(
-    content: bytes, annotation: Annotation, classes: Sequence[str], keypoint_values: int | None, polygons: list
-) -> None:
-    """Add rows of `class cx cy width height`, each followed by `keypoint_values` numbers, or rows of polygons.
-
-    The first polygons of a dataset are also appended to `polygons`, with their files, to be told from poses.
-    """
-    annotation.normalised = True
-    for line, row in rows_of(decoded(content)):
-        with annotation.at(line):
-            label, *fields = row.split()
-            if keypoint_values and len(fields) not in (4, 4 + keypoint_values):
-                raise BadLabel(f'"kpt_shape" asks for a class, a box and {keypoint_values} more values: {quoted(row)}')
-            values = [number(value) for value in (fields[:4] if keypoint_values else fields)]
-            if (
-                keypoint_values is None
-                and len(values) % 3 == 1
-                and 2 in values[6::3]
-                and set(values[6::3]) <= {0, 1, 2}
-            ):  # Visibility flags.
-                raise BadLabel(NEEDS_KPT_SHAPE)
-            if len(values) < 4 or len(values) % 2:
-                raise BadLabel(f"expected class, x, y, width, height (or a polygon) and found {quoted(row)}")
-            if any(abs(value) > 1 + _YOLO_OVERHANG for value in values):
-                raise BadLabel(f"YOLO coordinates are fractions of the image, and these are not: {quoted(row)}")
-            name = _class_name(label, classes, first=0)
-            if len(values) == 4:
-                annotation.add(name, box_from_centre(*values))
-            else:
-                annotation.add_outline(name, values)
-                if keypoint_values is None and len(polygons) < _POLYGONS_SAMPLED:
-                    polygons.append((annotation.file, values))
-    if keypoint_values and annotation.names:
-        annotation.note(KEYPOINTS, place="")
-
-
-def _class_name(label: str, classes: Sequence[str], first: int) -> str:
+def class_name(label: str, classes: Sequence[str], first: int) -> str:
+    """Look up a class by its number, where the numbers count from `first`."""
     index = number(label, "the class") - first
     if not (index.is_integer() and 0 <= index < len(classes)):
         raise BadLabel(f"unknown class {label.strip()}; the classes are {first} to {first + len(classes) - 1}")

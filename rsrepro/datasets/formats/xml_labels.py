@@ -8,7 +8,7 @@ from lxml import etree
 from lxml.etree import _Element as Element
 
 from rsrepro.datasets.annotation import NO_SHAPE, Annotation, number, parse_size
-from rsrepro.datasets.files import BadLabel, decoded
+from rsrepro.datasets.files import BadLabel, label_text
 from rsrepro.datasets.geometry import box_corners, box_from_centre
 
 RSDD = "files of RSDD-SAR, read by its convention that the long side lies along the angle"
@@ -52,7 +52,7 @@ def parse_xml(content: bytes, root_tag: str) -> Element:
         try:
             root = etree.fromstring(content, _PARSER)
         except etree.XMLSyntaxError:  # Tools write paths in an undeclared local encoding, or a blank first line.
-            root = etree.fromstring(re.sub(r"<\?xml[^>]*>", "", decoded(content), count=1), _PARSER)
+            root = etree.fromstring(re.sub(r"<\?xml[^>]*>", "", label_text(content), count=1), _PARSER)
     except etree.XMLSyntaxError as error:
         raise BadLabel(f"is not well-formed XML ({error.msg.partition(', line')[0]})", error.lineno) from error
     if (definitions := root.getroottree().docinfo.internalDTD) is not None and definitions.entities():

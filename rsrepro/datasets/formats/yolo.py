@@ -4,18 +4,16 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from rsrepro.datasets.annotation import Annotation, number, quoted
-from rsrepro.datasets.files import IMAGE_SUFFIXES, BadLabel, ReadLog, Tree, decoded, rows_of, stem_of
+from rsrepro.datasets.annotation import number, quoted
+from rsrepro.datasets.files import IMAGE_SUFFIXES, BadLabel, ReadLog, Tree, decoded, label_text, rows_of, stem_of
 from rsrepro.datasets.formats import pairing
-from rsrepro.datasets.formats.keypoints import are_poses
 from rsrepro.datasets.formats.pairing import LabelSet, ReadContext
 from rsrepro.datasets.formats.recognise import find_label_folders, format_of
-from rsrepro.datasets.formats.text_labels import NEEDS_KPT_SHAPE, parse_yolo
+from rsrepro.datasets.formats.yolo_rows import YoloRows
 from rsrepro.datasets.parts import PARTS, merge_parts, part_named_in, read_image_sets
 from rsrepro.datasets.record import MAX_CLASSES
 from rsrepro.errors import UserError
@@ -42,7 +40,7 @@ def find_yaml_files(tree: Tree) -> list[Path]:
             try:
                 keys = set(_parse(content))
             except BadLabel:  # A broken data.yaml is to be reported, and not passed over.
-                keys = set(re.findall(r"\b(names|nc|train)[\"']?\s*:", content.decode("ascii", errors="ignore")))
+                keys = set(re.findall(r"\b(names|nc|train)[\"']?\s*:", decoded(content)))
             if "names" in keys or keys >= {"nc", "train"}:  # A model's YAML has "nc" alone.
                 found.append(file)
     return found
@@ -108,10 +106,11 @@ def _read_listed(
     for image in parts:
         if not labels[image]:
             log.note(BACKGROUND, image)
-    with _parser(lambda _: classes, keypoint_values, log) as parse:
-        pairing.parse_files(parse, annotations, context)
+    rows = YoloRows(lambda _: classes, keypoint_values)
+    pairing.parse_files(rows.parse, annotations, context)
+    rows.refuse_poses(log)
 
-    # A label whose image is only unlisted is accounted for with that image.
+    # A label file needs no note if its image exists and is not listed, since that image gets one.
     accounted = {*labels.values(), *map(label_of, left_out)}
     unread = pairing.unread_stems(context.tree)
     for folder in sorted({label.parent for label in labels.values() if label}):
@@ -138,11 +137,13 @@ def _read_unlisted(
 
     folders = find_label_folders(tree).get("YOLO", {})
     for folder, names in tree.by_folder([".txt"]).items():
-        if all(format_of(folder / name) == "" for name in names):  # Only backgrounds, so no format shows.
+        names = [name for name in names if not is_class_list(name)]
+        # A folder of background images has only empty label files, which show no format.
+        if folder in folders or (names and all(format_of(folder / name) == "" for name in names)):
             folders[folder] = names
-    folders = {folder: [name for name in names if not is_class_list(name)] for folder, names in folders.items()}
-    with _parser(classes_of, keypoint_values, log) as parse:
-        labels = pairing.read_per_image(parse, folders, tree.by_folder(IMAGE_SUFFIXES), context)
+    rows = YoloRows(classes_of, keypoint_values)
+    labels = pairing.read_per_image(rows.parse, folders, tree.by_folder(IMAGE_SUFFIXES), context)
+    rows.refuse_poses(log)
 
     labelled_folders = {annotation.image.parent for annotation in labels.annotations}
     for image, reason in labels.left_out.items():
@@ -159,25 +160,9 @@ def _read_unlisted(
     return LabelSet(labels.annotations, classes, labels.left_out)
 
 
-@contextmanager
-def _parser(
-    classes_of: Callable[[Path], Sequence[str]], keypoint_values: int | None, log: ReadLog
-) -> Iterator[pairing.Parser]:
-    """Give a parser for one dataset's files. Afterwards, refuse polygons that are really poses."""
-    polygons: list[tuple[Path, list[float]]] = []
-
-    def parse(content: bytes, annotation: Annotation) -> None:
-        assert annotation.file
-        parse_yolo(content, annotation, classes_of(annotation.file.parent), keypoint_values, polygons)
-
-    yield parse
-    if are_poses([values for _, values in polygons]):
-        log.problem(polygons[0][0], NEEDS_KPT_SHAPE)
-
-
 def _class_list(file: Path, log: ReadLog) -> tuple[str, ...]:
     with log.catching(file):
-        lines = decoded(log.read_bytes(file, MAX_BYTES), errors="strict").splitlines()
+        lines = label_text(log.read_bytes(file, MAX_BYTES), errors="strict").splitlines()
         if names := tuple(name for line in lines if (name := line.strip(" \t\x1a"))):
             return names
         raise BadLabel("must name the classes, one a line")
