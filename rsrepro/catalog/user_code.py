@@ -40,7 +40,7 @@ Each _ stands for one of the folders above the file, so that no id holds a folde
 recorded as `_/_/_/_/_/_/helper.py`, and one that is imported by its absolute name as `package/helper.py`.
 """
 
-# Every run uses these. Their versions are pinned, or recorded in its result.
+# Every run uses these, so no id covers them. Their versions are pinned, or recorded in the run's result.
 _FRAMEWORK = {"numpy", "rsrepro", "torch", "torchvision", "ultralytics"}
 _RUNS_FILES = {"exec", "run_path", "SourceFileLoader", "spec_from_file_location"}
 
@@ -186,9 +186,22 @@ def shown_path(helper: str) -> str:
     return "../" * levels_up + "/".join(part for part in parts if part != "_")
 
 
-def is_unversioned(top_level: str) -> bool:
-    """Say whether a top-level module is somebody's own source, which no version number stands for."""
-    return _is_recorded(top_level) and not installed_version(top_level)
+def is_framework(module_name: str) -> bool:
+    """Tell whether a Python module is part of rsrepro, or of a package that every run uses."""
+    return module_name.partition(".")[0] in _FRAMEWORK
+
+
+def is_users(module_name: str | None) -> bool:
+    """Tell whether a loaded Python module is the user's code: no version number stands for it, so only its source can.
+
+    That is every module outside Python's standard library, the framework and the packages that pip has installed.
+    """
+    package = (module_name or "builtins").partition(".")[0]
+    return not _is_standard(package) and not loaded_version(package)
+
+
+def _is_standard(package: str) -> bool:
+    return is_framework(package) or package in sys.stdlib_module_names
 
 
 def installed_version(package: str) -> str | None:
@@ -203,6 +216,9 @@ def installed_version(package: str) -> str | None:
             files = sorted((str(file), file.hash.value) for file in found.files or () if file.hash)
             return f"{found.version}+{digest([pair for pair in files if pair[0].startswith(package)])}"
     return None
+
+
+loaded_version = cache(installed_version)  # A package cannot change once it is loaded, and the search is slow.
 
 
 class _Imports:
@@ -236,7 +252,7 @@ class _Imports:
             elif places := self._own_places(parts[0]):
                 self._add(parts[:1], places)
                 self._descend(parts, 1, places)
-            elif _is_recorded(parts[0]) and (version := installed_version(parts[0])):
+            elif not _is_standard(parts[0]) and (version := installed_version(parts[0])):
                 self.packages[parts[0]] = version
 
     def _follow_relative(self, parts: Sequence[str]) -> None:
@@ -271,7 +287,7 @@ class _Imports:
 
     def _own_places(self, top_level: str) -> list[Path]:
         """Find a top-level module of the user's own. Return nothing for a package that is installed or absent."""
-        if not _is_recorded(top_level):
+        if _is_standard(top_level):
             return []
         near = PathFinder.find_spec(top_level, self._roots)
         # As in Python, a mere folder gives way to a real package.
@@ -279,11 +295,6 @@ class _Imports:
             return []
         candidates = [spec for spec in (near, _find_top_level(top_level)) if spec]
         return _places(min(candidates, key=lambda spec: not spec.origin)) if candidates else []
-
-
-def _is_recorded(top_level: str) -> bool:
-    """Say whether a run's id must cover a top-level module, by its source or by its version."""
-    return top_level not in _FRAMEWORK and top_level not in sys.stdlib_module_names
 
 
 def imported(code: ast.Module, package: str) -> Iterator[str]:

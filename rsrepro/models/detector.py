@@ -8,10 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from rsrepro.catalog.user_code import is_framework
 from rsrepro.models.nms import nms
 from rsrepro.utils import MAX_DETECTIONS
-
-KNOWN_PACKAGES = {"torch", "torchvision", "ultralytics", "rsrepro"}
 
 SizeHW = tuple[int, int]
 
@@ -96,8 +95,8 @@ class Detector(nn.Module, ABC):
 
 
 def is_known(module: nn.Module) -> bool:
-    """Tell whether a module's class is ours, torch's or Ultralytics', whose state is all in their state dicts."""
-    return type(module).__module__.partition(".")[0] in KNOWN_PACKAGES
+    """Tell whether a layer's class is the framework's. Any other may keep state outside its state dict."""
+    return is_framework(type(module).__module__)
 
 
 def lay_out_kernels(module: nn.Module, layout: torch.memory_format) -> None:

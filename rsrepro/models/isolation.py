@@ -26,7 +26,7 @@ from torch import nn
 
 from rsrepro.catalog.spec import ModelSpec
 from rsrepro.catalog.syntax import whole_code
-from rsrepro.catalog.user_code import VIRTUAL_PACKAGE, UserCode, is_unversioned, shown_path
+from rsrepro.catalog.user_code import VIRTUAL_PACKAGE, UserCode, is_users, shown_path
 from rsrepro.errors import UserError
 from rsrepro.models._ultralytics import cfg
 from rsrepro.models.reads import READS_KEY, current_reads, watch_reads
@@ -293,7 +293,7 @@ class PatchGuard:
         from_files = (name for name in new if isinstance(vars(sys.modules[name]).get("__loader__"), SourceFileLoader))
         top_levels = {name.partition(".")[0] for name in from_files} - self._imported_before
         # Python's own generated modules begin with _, and torch writes one for remote modules to a temporary folder.
-        unrecorded = sorted(name for name in top_levels if not name.startswith("_") and is_unversioned(name))
+        unrecorded = sorted(name for name in top_levels if not name.startswith("_") and is_users(name))
         for name in new:
             if name.partition(".")[0] in unrecorded:
                 del sys.modules[name]

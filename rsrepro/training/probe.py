@@ -22,7 +22,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rsrepro.training.state import BUFFERS, capture, changes, holders_of, is_users
+from rsrepro.catalog.user_code import is_users
+from rsrepro.training.state import BUFFERS, capture, changes, holders_of
 
 _HOST_READS = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.cpu)
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")

@@ -7,7 +7,6 @@ A running mean or a step counter in any of these must follow the weights into th
 import io
 import operator
 import random
-import sys
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -19,7 +18,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rsrepro.models.detector import KNOWN_PACKAGES, is_known
+from rsrepro.catalog.user_code import is_users
+from rsrepro.models.detector import is_known
 from rsrepro.models.fork.containment import PREFIX
 from rsrepro.models.fork.fingerprint import names_in
 
@@ -62,14 +62,6 @@ _named_globals = cache(_NamedGlobals)  # A network and its EMA share each, as th
 
 def _is_forks(value: type | FunctionType) -> bool:
     return str(value.__module__).startswith(PREFIX)
-
-
-@cache
-def is_users(module_name: str | None) -> bool:
-    """Tell whether a Python module is the user's own source, rather than an installed package."""
-    package = (module_name or "builtins").partition(".")[0]
-    file = getattr(sys.modules.get(package), "__file__", None) or ""
-    return package not in KNOWN_PACKAGES | sys.stdlib_module_names and "-packages" not in file
 
 
 def foreign_modules(network: nn.Module) -> dict[str, nn.Module]:

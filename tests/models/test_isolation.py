@@ -11,7 +11,7 @@ from rsrepro.catalog import user_code
 from rsrepro.catalog.names import resolve_model
 from rsrepro.errors import UserError
 from rsrepro.models._ultralytics import cfg, loss, modules
-from rsrepro.models.isolation import PatchGuard, checked
+from rsrepro.models.isolation import PatchGuard, checked, load_user_code
 from rsrepro.records import digest
 from tests.models.networks import build, images, read_user_block
 
@@ -101,6 +101,13 @@ def test_an_installed_package_counts_by_its_version(tmp_path, monkeypatch, block
     assert (found[2][0].packages, found[2][0].helpers) == ({"layers": "1.1"}, {})
     assert identity(found[0]) == identity(found[1]) != identity(found[2])
     assert user_code.installed_version("yaml") == sys.modules["yaml"].__version__
+
+
+def test_the_users_code_is_what_no_version_stands_for(block):
+    (code,) = block()
+    assert user_code.is_users(load_user_code(code, PatchGuard()).__module__) and user_code.is_users(__name__)
+    others = ["torch.nn", "numpy.random", "rsrepro.models", "collections.abc", "yaml", "cv2", "PIL.Image", None]
+    assert not [name for name in others if user_code.is_users(name)]
 
 
 @pytest.mark.parametrize(

@@ -22,8 +22,7 @@ from torch import Tensor, nn
 
 from rsrepro.catalog.fork import parsed
 from rsrepro.catalog.syntax import outline
-from rsrepro.catalog.user_code import installed_version
-from rsrepro.models.detector import KNOWN_PACKAGES
+from rsrepro.catalog.user_code import is_framework, loaded_version
 from rsrepro.models.fork.loading import ForkCopy
 from rsrepro.records import digest
 from rsrepro.studies.recipe import Recipe
@@ -173,11 +172,11 @@ class Fingerprint:
     def _library(self, module: str | None) -> str:
         """Name the module that something comes from, with its version. The fork's own files have no names here."""
         package = (module or "builtins").partition(".")[0]
-        if self._is_own(package):
+        if self._is_own(package) or package in sys.stdlib_module_names:
             return ""
-        if package in KNOWN_PACKAGES | sys.stdlib_module_names | {"numpy", "cv2", "matplotlib", "PIL"}:
-            return "" if package in sys.stdlib_module_names else package
-        return f"{package} {_version(package)}"
+        if is_framework(package) or package in ("cv2", "matplotlib", "PIL"):  # Every fork imports these.
+            return package
+        return f"{package} {loaded_version(package)}"
 
     def _is_own(self, module: str | None) -> bool:
         return str(module).partition(".")[0] == self._fork.prefix
@@ -189,9 +188,6 @@ class Fingerprint:
         is_new = id(value) not in self._seen
         self._seen.setdefault(id(value), (len(self._seen), value))  # Holding it keeps its id from being used again.
         return is_new
-
-
-_version = cache(installed_version)
 
 
 def _is_member(name: str, value: object) -> bool:
