@@ -1,15 +1,23 @@
-"""Read the weights in an Ultralytics .pt file, without running anything that the file names."""
+"""Read the weights in an Ultralytics .pt file, without running anything that the file names.
+
+Such a file is a zip archive with a pickle of the whole model. Here every name in that pickle, except those of tensors
+and plain containers, becomes a `_Stub`, which only keeps its attributes. `torch.load` cannot do this job. With
+`weights_only` it refuses what forks save: files written by dill, and dictionaries of other classes. Without it, it
+checks no checksum, and runs the code in a TorchScript archive whatever `pickle_module` it is given.
+"""
 
 import pickle
 import re
 import zipfile
 from collections import OrderedDict
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.serialization import StorageType
 
 from rsrepro.errors import UserError
 
@@ -28,7 +36,8 @@ class PtFile(NamedTuple):
 
 def read_pt_file(path: Path) -> PtFile:
     try:
-        model = _model_in(saved := _unpickle(path))
+        with zipfile.ZipFile(path) as archive:
+            model = _model_in(saved := _unpickle(archive))
         return PtFile(saved, model, dict(_state_dict(model)))
     except OSError as error:
         raise UserError(f"The weights file {path} cannot be read: {error.strerror or error}.") from error
@@ -37,11 +46,7 @@ def read_pt_file(path: Path) -> PtFile:
 
 
 def read_ultralytics_checkpoint(path: Path) -> Tensors:
-    """Read a model's state dict without running anything that the file names, taking its EMA if it has one.
-
-    Such a file is a zip archive with a pickle of the whole model. `torch.load` would either import and call what the
-    pickle names or, with `weights_only`, refuse what forks save: files written by dill, and dictionaries of other
-    classes. Here every name but those of tensors and plain containers becomes a `_Stub`, which keeps its attributes.
+    """Read the state dict of a model, or of its EMA if it has one.
 
     Args:
         path: A checkpoint that an Ultralytics trainer wrote, stripped or not, or a saved model or state dict.
@@ -90,14 +95,6 @@ def _fault(path: Path, error: Exception) -> str:
     return "is not a checkpoint as PyTorch 1.6 and later write them. Use the best.pt or last.pt that training wrote."
 
 
-def _unpickle(path: Path) -> object:
-    # Unlike torch's own reader, zipfile checks each member's checksum.
-    with zipfile.ZipFile(path) as archive:
-        folder = archive.namelist()[0].partition("/")[0]
-        with archive.open(f"{folder}/data.pkl") as file:
-            return _Unpickler(file, archive, folder).load()
-
-
 def _model_in(saved: object) -> object:
     """Find the model in what a trainer saved, and prefer its EMA."""
     if isinstance(saved, dict):
@@ -126,7 +123,7 @@ def _state_dict(model: object, prefix: str = "") -> Iterator[tuple[str, object]]
 class _Stub:
     """A stand-in for any class or function, and for what it makes. It accepts all that a pickle may do to those."""
 
-    state: dict[str, Any] = {}  # noqa: RUF012  Only ever replaced.
+    state: dict[str, Any] = {}  # noqa: RUF012  It is replaced, and never changed in place.
 
     def __init__(self, *arguments: object, **keywords: object) -> None:
         pass
@@ -152,31 +149,26 @@ _KNOWN = {
     "torch._utils._rebuild_parameter": lambda data, *_: data,
     "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
     "torch._tensor._rebuild_from_type_v2": lambda rebuild, _class, arguments, _state: rebuild(*arguments),
-    "torch.HalfStorage": torch.float16,
-    "torch.BFloat16Storage": torch.bfloat16,
-    "torch.FloatStorage": torch.float32,
-    "torch.DoubleStorage": torch.float64,
-    "torch.BoolStorage": torch.bool,
-    "torch.ByteStorage": torch.uint8,
-    "torch.CharStorage": torch.int8,
-    "torch.ShortStorage": torch.int16,
-    "torch.IntStorage": torch.int32,
-    "torch.LongStorage": torch.int64,
 }
 
 
-class _Unpickler(pickle.Unpickler):
-    """A reader of torch's pickles that makes only tensors, plain containers and stubs."""
+def _unpickle(archive: zipfile.ZipFile) -> object:
+    """Read the pickle in a file of torch's, and make only tensors, plain containers and stubs."""
+    folder = archive.namelist()[0].partition("/")[0]
 
-    def __init__(self, file: Any, archive: zipfile.ZipFile, folder: str) -> None:
-        super().__init__(file)
-        self.archive, self.folder = archive, folder
-
-    def find_class(self, module: str, name: str) -> Any:
-        return _KNOWN.get(f"{module}.{name}") or type(name, (_Stub,), {})  # A new class, which the pickle may change.
-
-    def persistent_load(self, reference: Any) -> Tensor:
-        """Read a storage as a flat tensor."""
-        _, dtype, key, _device, _length = reference
-        data = bytearray(self.archive.read(f"{self.folder}/data/{key}"))
+    @cache  # Many tensors may be views of one storage.
+    def storage(key: str, kind: str) -> Tensor:
+        data, dtype = bytearray(archive.read(f"{folder}/data/{key}")), StorageType(kind).dtype
         return torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            # Each stub has a class of its own, since a pickle may change the class.
+            return _KNOWN.get(f"{module}.{name}") or type(name, (_Stub,), {})
+
+        def persistent_load(self, reference: Any) -> Tensor:
+            _, kind, key, _device, _length = reference
+            return storage(key, kind.__name__)
+
+    with archive.open(f"{folder}/data.pkl") as file:
+        return Unpickler(file).load()

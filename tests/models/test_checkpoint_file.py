@@ -12,7 +12,7 @@ from torch import nn
 
 from rsrepro.errors import UserError
 from rsrepro.models._ultralytics import modules, tasks
-from rsrepro.models.pt_file import read_ultralytics_checkpoint
+from rsrepro.models.pt_file import read_pt_file, read_ultralytics_checkpoint
 from tests.models.stock_checkpoint import stock_checkpoint  # noqa: F401
 
 FORK = """
@@ -69,6 +69,20 @@ def test_other_ways_of_saving_give_the_same_names(path, saved):
     model = small_model()
     torch.save(saved(model), path)
     assert_holds(path, model)
+
+
+def test_complex_weights_are_read(path):
+    model = small_model()
+    model.model[1].spectrum = nn.Parameter(torch.randn(4, 3, dtype=torch.complex64))
+    torch.save({"model": model}, path)
+    assert_holds(path, model)
+
+
+def test_a_storage_that_tensors_share_is_read_once(path):
+    torch.save(dict(zip("abc", torch.arange(6.0).split(2), strict=True)), path)
+    state = read_pt_file(path).state
+    assert state["c"].tolist() == [4, 5]
+    assert len({each.untyped_storage().data_ptr() for each in state.values()}) == 1
 
 
 @pytest.mark.parametrize("protocol", [2, 5])
