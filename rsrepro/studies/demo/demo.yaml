@@ -1,6 +1,6 @@
 # The study of `rsrepro demo`. It is an ordinary study file, and can be the start of your own.
 title: Demo
-datasets: {demo: generated scenes}
+datasets: {demo: generated images}
 baseline: tiny.yaml
 modules:
   se: SE attention
@@ -10,8 +10,8 @@ worthwhile: 1  # Five runs of a few seconds cannot resolve the usual half point.
 
 # A run has a few hundred steps, so each must count: an update for every batch, a short warm-up, little augmentation.
 recipe:
-  epochs: 30
-  val_period: 6
+  epochs: 14
+  val_period: 4
   imgsz: 64
   batch: 16
   nbs: 16
