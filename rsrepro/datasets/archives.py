@@ -61,7 +61,7 @@ def unpack(archives: Sequence[Path], under: Path, on_progress: OnProgress) -> Pa
 
 
 def unpack_in_place(tree: Tree, under: Path, on_progress: OnProgress) -> Path:
-    """Make a likeness of a folder of archives and loose files, in which each archive is unpacked where it stands."""
+    """Make a linked copy of a folder of archives and loose files, with each archive unpacked where it lies."""
     files = {file.relative_to(tree.top): file for file in tree.files((*_LABEL_SUFFIXES, *IMAGE_SUFFIXES))}
     for folder, names in tree.by_folder(ARCHIVE_SUFFIXES).items():
         for name in names:
@@ -71,7 +71,7 @@ def unpack_in_place(tree: Tree, under: Path, on_progress: OnProgress) -> Path:
             is_folder = tops == [stem] or (tops == ["images"] and len(names) == 1 and not (folder / stem).is_dir())
             place = (folder if is_folder else folder / stem).relative_to(tree.top)
             for file in Tree(unpacked).files([""]):
-                files.setdefault(place / file.relative_to(unpacked), file)  # A loose file is the newer.
+                files.setdefault(place / file.relative_to(unpacked), file)  # A loose file wins.
     states = [(str(name), str(file), file.stat().st_size, file.stat().st_mtime_ns) for name, file in files.items()]
     target = under / f"joined-{digest(states)}"
     if not target.is_dir():

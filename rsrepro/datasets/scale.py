@@ -21,7 +21,7 @@ def brightness_of(values: NDArray) -> Brightness | None:
     sample, weight = _sample(values)
     is_whole = values.dtype.kind != "f"
     valid = sample[(sample > 0) & (sample < (np.iinfo(values.dtype).max if is_whole else 1e30))]
-    # A sensor that saturates also gives the values just below its largest. A mark stands alone.
+    # A sensor that saturates also gives values just below its largest. A mark for no data lies far above them.
     rest = valid[valid < valid.max(initial=0)]
     if valid.max(initial=0) > _NO_DATA_GAP * rest.max(initial=0) and (rest.size or valid.size == sample.size):
         valid = rest
@@ -31,7 +31,7 @@ def brightness_of(values: NDArray) -> Brightness | None:
 
 
 def is_mostly_negative(values: NDArray) -> bool:
-    """Tell whether values are such as decibels, in any unit. The least value may mark no data, and does not count."""
+    """Tell whether most values are negative, as decibels are. The least may mark no data, and does not count."""
     if values.dtype.kind == "u":
         return False
     sample, _ = _sample(values)

@@ -57,7 +57,7 @@ class Checkpoint:
         self._file_name = re.split(r"[/\\]", str(config.get("yaml_file") or "model.yaml"))[-1]
         self._config = self._checked(config)
         head = self._config["head"][-1][2]
-        self.stretches_images = bool(self.notes.get("stretches_images", "DETR" in head.upper()))  # Our exports say.
+        self.stretches_images = bool(self.notes.get("stretches_images", "DETR" in head.upper()))  # Our exports set it.
         if re.search("Segment|Pose|Classify|World|YOLOE|Depth", head):
             raise UserError(f"{path} ends in {head}, and only plain and oriented detectors can be scored.")
         self.oriented = "OBB" in head.upper()
@@ -73,8 +73,8 @@ class Checkpoint:
         """Return its network and, in evaluation mode, its detector.
 
         Args:
-            fork: The `ultralytics` folder of a fork. It builds a checkpoint of its own release, and any that stock
-                Ultralytics cannot.
+            fork: The `ultralytics` folder of a fork. It is used if the checkpoint names the fork's version, or if
+                stock Ultralytics cannot build the network.
         """
         is_forks = fork and f"{self.notes.get('version')}" in re.findall(r"\d+\.\d+\.\d+", _version_line(fork))
         faults = []

@@ -267,7 +267,7 @@ def _leak_notes(
         )
     validated = {sample.sha256 for sample in take_fraction(trained, fraction).val}
     if protocol == "paper" and (choosing := sum(sample.sha256 in validated for sample in samples)):
-        yield f"{choosing:,} of these {len(samples):,} images chose the checkpoint, as `paper` has it."
+        yield f"{choosing:,} of these {len(samples):,} images chose the checkpoint, since `paper` takes the best epoch."
 
 
 def _crowding_notes(recipe: Recipe, split: Split, subset: ScoredSubset) -> Iterator[str]:

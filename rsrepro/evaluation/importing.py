@@ -8,8 +8,6 @@ from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from rsrepro.catalog.fork import fork_package
 from rsrepro.catalog.imported import Imported
 from rsrepro.catalog.spec import ModelSpec, Observed
@@ -33,7 +31,7 @@ from rsrepro.runs.analysis import store_scores
 from rsrepro.runs.folder import Environment, Result, RunFolder
 from rsrepro.runs.requests import save_request
 from rsrepro.splits.features import ImageFile
-from rsrepro.splits.groups import in_earlier_subset, same_bytes
+from rsrepro.splits.groups import linked_to_first
 from rsrepro.splits.info import current_info, find_split
 from rsrepro.splits.make import make_split
 from rsrepro.splits.overlap import find_overlap
@@ -51,7 +49,7 @@ from rsrepro.workspace import Workspace
 from rsrepro.yaml_reader import read_yaml
 
 LOWEST_SHARE = 0.8
-"""Of the trainer's own mAP50 on the same images, less a few points, that a run must reach here. Else it is misread."""
+"""A run that reaches less than this share of the trainer's own mAP50, on the same images, has been misread."""
 
 
 class ImportedStudy(NamedTuple):
@@ -151,18 +149,17 @@ class _Importer:
         with replaying(self._workspace, ModelSpec(name="", observed=Observed())):  # The workspace keeps any fork.
             part, detector = last.build(self._fork)
         recipe, trained = source.recipe(last.recipe), data and sorted(each.sha256 for each in training_samples(data))
+        data_name = f"{len(trained):,} images, {digest(trained)[:4]}" if trained else str(source.arguments.get("data"))
         origin = Imported(
             folder=source.path.name,
             network=last.structure,
             start_file=source.start_file,
-            settings=source.settings() | {"release": str(last.notes.get("version") or "unknown")},
+            settings=source.settings() | {"release": str(last.notes.get("version") or "unknown"), "data": data_name},
             recipe=recipe.model_dump(),
             classes=tuple(split.info.classes[index] for index in class_ids),
             seen_images=seen,
             stretches_images=last.stretches_images,
         )
-        data_name = f"{len(trained):,} images, {digest(trained)[:4]}" if trained else str(source.arguments.get("data"))
-        origin = origin.model_copy(update={"settings": origin.settings | {"data": data_name}})
         name = re.sub(r"[^\w.]+", "-", source.path.name.lower()).strip("-.") or "run"
         part = part.model_copy(update={"name": name, "imported": origin})
         model = ModelSpec(name=name, custom=(part,), oriented=last.oriented)
@@ -250,9 +247,9 @@ class _Importer:
                 split = load_split(self._workspace, info.id)
                 if {(x.sha256, subset == "train") for subset, some in split.subsets.items() for x in some} == ours:
                     break
-        options = {"official": True, "oriented": data.oriented, "on_progress": self._on_progress}
-        made = make_split(self._workspace, name, file, name=name, **options)  # type: ignore[arg-type]
-        return replace(made.split, info=made.info)
+        return make_split(
+            self._workspace, name, file, name=name, official=True, oriented=data.oriented, on_progress=self._on_progress
+        ).split
 
     def _seen_images(self, data: Dataset, split: Split) -> int:
         """Count the scored images that overlap one which the runs trained on, and which the split does not train on."""
@@ -261,8 +258,8 @@ class _Importer:
             return 0
         images = [ImageFile(sample, data.root, data.pixels, self._workspace.cache) for sample in others]
         images += [ImageFile(sample, split.root, split.info.pixels, self._workspace.cache) for sample in scored]
-        links = same_bytes([*others, *scored]) + find_overlap(images, self._on_progress, by_name=False).overlapping
-        return int(in_earlier_subset(np.repeat([0, 1], [len(others), len(scored)]), links)[len(others) :].sum())
+        links = find_overlap(images, self._on_progress, by_name=False).overlapping
+        return int(linked_to_first(len(others), len(scored), links).sum())
 
 
 def _has_own_validation(source: TrainerFolder, data: Dataset, split: Split) -> bool:

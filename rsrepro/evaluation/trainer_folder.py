@@ -65,12 +65,12 @@ class TrainerFolder:
 
     @property
     def start_file(self) -> str:
-        """Name the weights that it started from, if it did and still knows them."""
+        """Name the weights that it started from. A run from random weights has none, and a resumed one lost it."""
         given = [str(self.arguments.get(key)) for key in ("pretrained", "model") if not self.arguments.get("resume")]
         return next((re.split(r"[/\\]", text)[-1] for text in given if text.endswith(".pt")), "")
 
     def settings(self) -> dict[str, str]:
-        """Return as text what can change the weights, but for the model, data and seed. False and 0.0 are 0."""
+        """Return, as text, the settings that affect training, except model, data and seed. False and 0.0 become 0."""
         found = {
             key: str(int(value) if isinstance(value, int | float) and value % 1 == 0 else value)
             for key, value in self.arguments.items()
@@ -82,7 +82,7 @@ class TrainerFolder:
         return found if self.arguments.get("resume") else found | start
 
     def recipe(self, validation: Recipe) -> Recipe:
-        """Add to what validation needs each other setting that our recipe can hold."""
+        """Start from the recipe that validation needs, and add each other setting that our recipe can hold."""
         recipe = validation
         for key in Recipe.model_fields.keys() & self.arguments.keys() - {"imgsz", "max_det", "fraction"}:
             with suppress(UserError):  # Such as `optimizer: auto`.

@@ -21,7 +21,7 @@ _POLISH_PATIENCE = 400  # The same, once only the classes' image counts are off.
 _PATIENCE_PER_GROUP = 60  # Fewer groups have fewer arrangements to try.
 _MANY_CLASSES = 100  # Beyond this, steps are slow and every class is seldom on target, so the search has a budget.
 _WORK, _WORK_PER_GROUP = 800_000, 400  # That budget, in steps times columns.
-_HOLDERS_TRIED = 48
+_MOVERS_TRIED = 48
 _PARTNERS_TRIED = 160
 _TABU_STEPS = 3  # A group that has moved stays put for up to this long, or the search would undo its last step.
 _PRIMARY_WEIGHT = 4
@@ -120,16 +120,16 @@ class _Search:
         self.primary, self.has_many_classes = slice(0, 1 + num_classes), num_classes > _MANY_CLASSES
         self.totals = counts.sum(axis=0)
         # For each column, the groups whose count in it is not zero.
-        self.holders = [np.flatnonzero(column) for column in counts.T]
+        self.groups_with = [np.flatnonzero(column) for column in counts.T]
         ideals = [share * total for total in self.totals.tolist()]
         if held_out is not None:
             ideals[self.primary] = map(Fraction, (self.totals[self.primary] - held_out).tolist())
         bounds = [
-            _nearest_sums(column[holders], ideals[index], slack=Fraction(index > num_classes))
-            for index, (column, holders) in enumerate(zip(counts.T, self.holders, strict=True))
+            _nearest_sums(column[members], ideals[index], slack=Fraction(index > num_classes))
+            for index, (column, members) in enumerate(zip(counts.T, self.groups_with, strict=True))
         ]
         self.lowest, self.targets, self.highest = np.array(bounds, np.int64).T
-        self.divisible = np.array([len(holders) > 1 for holders in self.holders[self.primary]])
+        self.divisible = np.array([len(members) > 1 for members in self.groups_with[self.primary]])
         self.weights = np.ones(len(self.totals), np.int64)
         self.weights[self.primary] = _PRIMARY_WEIGHT
         self.training = self._stratified(counts[:, 1 : 1 + num_classes], share)
@@ -196,7 +196,7 @@ class _Search:
         return np.maximum(np.maximum(self.lowest - sums, sums - self.highest), 0)
 
     def _one_sided(self, sums: Counts) -> NDArray[np.bool_]:
-        """Mark the primary columns that training lacks, or that the other side lacks although it could have them."""
+        """Mark the primary columns that are missing from training, or lie only there and could be divided."""
         sums, totals = sums[..., self.primary], self.totals[self.primary]
         return (totals > 0) & ((sums == 0) | (self.divisible & (sums == totals)))
 
@@ -216,9 +216,9 @@ class _Search:
         if self.has_many_classes and step % 2 and (one_sided := self._one_sided(self.sums)).any():
             columns = np.flatnonzero(one_sided)  # The budget may not reach every column, and these matter most.
         column = self._draw(columns, 1)[0]
-        movers = self._draw(self.holders[column], _HOLDERS_TRIED)
-        partners = np.concatenate([movers, self._draw(self.holders[0], _PARTNERS_TRIED)])
-        # What each group adds to training by changing sides. The last partner is nobody, for a move on its own.
+        movers = self._draw(self.groups_with[column], _MOVERS_TRIED)
+        partners = np.concatenate([movers, self._draw(self.groups_with[0], _PARTNERS_TRIED)])
+        # What each group adds to training by changing sides. The last partner is empty, so a group can move alone.
         moves = self._moves(movers)
         partner_moves = np.vstack([self._moves(partners), np.zeros_like(moves[:1])])
 
@@ -235,7 +235,7 @@ class _Search:
         if not allowed.any():
             return
         i, j = np.unravel_index(np.where(allowed, cost, np.inf).argmin(), cost.shape)
-        if cost[i, j] >= 0:  # Stuck on this column, so it shall count for more.
+        if cost[i, j] >= 0:  # No exchange improves this column, so it gets more weight.
             self.weights[column] += 1
             if self.weights[column] > _MAX_WEIGHT:
                 self.weights = (self.weights + 1) // 2
@@ -296,7 +296,7 @@ def _meet_in_the_middle(
         partners = np.searchsorted(totals, wanted - totals) % max(len(totals), 1)
         found = np.flatnonzero(totals + totals[partners] == wanted)
         quartets = np.hstack([pairs[order[found]], pairs[order[partners[found]]]])
-        yield from _without_repeats(left[quartets].reshape(len(found), 4 * 2**depth))[:_HOLDERS_TRIED]
+        yield from _without_repeats(left[quartets].reshape(len(found), 4 * 2**depth))[:_MOVERS_TRIED]
 
 
 def _without_repeats(moves: Counts) -> Counts:

@@ -23,7 +23,7 @@ from rsrepro.utils import SPLIT_RATIO, SPLIT_SEED, OnProgress, counted, indented
 _MAX_RATIO_TERM = 10_000
 _MAX_FOLDS = 10
 _FAR_FROM_RATIO = 1 / 3  # A subset that misses its size by more than this share of it is refused.
-_STRETCHES = 2, 5  # The smallest subset of a long video gets this many. More give more scenes, but every cut leaks.
+_STRETCHES = 2, 5  # The fewest and most stretches of a video in the smallest subset. Each cut adds some overlap.
 _STRETCH_FRAMES = 40
 
 
@@ -143,14 +143,14 @@ class Division:
 
     @property
     def is_near_ratio(self) -> bool:
-        """Tell whether every subset has objects, and has a size that can pass for its share."""
+        """Tell whether every subset has objects, and has a size that is near its share."""
         if len(self.subsets) < max(len(self.aim), 2) or not all(self.total.objects):
             return False
         return not self.aim or is_near(self.total.images[: len(self.aim)], self.aim, _FAR_FROM_RATIO)
 
 
 def balanced(start: Division, options: Options, images: Sequence[ImageFile], on_progress: OnProgress) -> Division:
-    """Divide the groups of `start`. Where they miss the ratio by far, give up what matters less than the ratio does."""
+    """Divide the groups of `start`. If that is far from the ratio, cut long videos, and then ignore the classes."""
     classes = start.dataset.classes
     objects = count_objects(start.samples, len(classes))[:, alphabetical(classes)]
     division = _divided(start, objects, options, on_progress)
@@ -185,10 +185,10 @@ def require_near_ratio(division: Division, options: Options) -> None:
     if groups.max() >= len(division.aim) - 1 and options.folds == 1 and all(sizes):
         choices.append(f"--ratio {':'.join(map(str, sizes))}  accepts these sizes")
     ratio = f"{options.folds} equal folds" if options.folds > 1 else f"the ratio {':'.join(map(str, options.ratio))}"
-    cause = (
-        "They overlap, as the images of a fixed camera or the tiles of one large image do" if options.grouped else ""
-    )
-    cause = f"{cause}, or --groups joins them" if cause and options.groups else cause or "They may not be parted"
+    cause = "They may not be parted"
+    if options.grouped:
+        cause = "They overlap, as the images of a fixed camera or the tiles of one large image do"
+        cause += ", or --groups joins them" if options.groups else ""
     raise UserError(
         f"The {len(samples):,} images form {counted(int(groups.max()) + 1, 'group')}, too few or too unequal for "
         f"{ratio} with objects in every subset: the best division is {':'.join(map(str, sizes))}. The largest group "
@@ -202,7 +202,7 @@ def _divided(start: Division, objects: NDArray[np.int64], options: Options, on_p
     if options.official:
         numbers[[start.dataset.parts[sample.path] == "test" for sample in start.samples]] = 2
     elif options.folds == 1 or len(ratio) == 3:
-        # A two-way split per image must stay the one that rsrepro 0.1 made, which had no thorough search.
+        # rsrepro 0.1 had no thorough search, and its two-way splits per image must keep their ids.
         thorough = not (options.per_image and len(ratio) == 2)
         numbers = divide(objects, groups, ratio, options.seed, on_progress, thorough=thorough)
     if options.folds > 1:

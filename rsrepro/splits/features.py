@@ -2,7 +2,7 @@
 
 Each feature looks up its nearest neighbours in other images through an inverted file: k-means sorts the features into
 blocks on disk, and each block into cells. Two images are a candidate pair if several such neighbours agree on one
-shift, rotation and scale. `overlap.py` then verifies the candidates.
+shift, rotation and scale. `matching.py` then verifies the candidates.
 """
 
 import struct
@@ -39,7 +39,7 @@ _BLANK_LEVELS = 3  # Within so few grey levels, nothing reaches SIFT's threshold
 _LEVELS = (4, 18, 55)  # These cut a descriptor's values into four levels that are about equally common.
 _SIZE_STEPS = 16  # A keypoint's size is stored with this many steps for each doubling.
 
-# A mirror image has the same descriptor in another order. Each is stored in a canonical one of the two.
+# A mirror image has the same descriptor values in another order. Each descriptor is stored in a canonical order.
 _MIRROR = np.arange(128).reshape(4, 4, 8)[::-1, :, -np.arange(8)].ravel()
 _LEAN = np.repeat([1.0, 1.0, -1.0, -1.0], 32)
 _SHIFTS = np.array([0, 2, 4, 6], np.uint8)
@@ -316,7 +316,7 @@ def _vote_for_pairs(batch: range, neighbours: NDArray[np.int32], keypoints: Byte
     )
     turn = (target_axis / source_axis).astype(np.complex64)  # The rotation and scale.
     pair = (first * len(starts) + second) * 2 + mirrored  # One number for the two images and the mirroring.
-    # Votes that may agree come to lie side by side. The order is cut at an angle that no grid of tiles has.
+    # Sort by pair and angle, so that votes which agree are neighbours. Angles wrap far from any multiple of 90°.
     order = np.argsort(pair * 64 + (np.angle(turn * np.exp(1j)) * 10 + 32).astype(np.int64), kind="stable")
     pair, source, target, turn = pair[order], source[order], target[order], turn[order]
 

@@ -41,3 +41,8 @@ def in_earlier_subset(subset_numbers: NDArray[np.int64], links: Iterable[Link]) 
     for link in map(list, links):
         seen[link] |= subset_numbers[link] > subset_numbers[link].min()
     return seen
+
+
+def linked_to_first(first: int, others: int, links: Iterable[Link]) -> NDArray[np.bool_]:
+    """Mark each of the `others` samples that is linked to one of the `first` samples, which come before them."""
+    return in_earlier_subset(np.repeat([0, 1], [first, others]), links)[first:]

@@ -23,9 +23,9 @@ SUBSET_WORDS: dict[Subset, str] = {"train": "training", "val": "validation", "te
 
 INFO_FILE = "info.json"
 GROUPS_FILE = "groups.csv"  # The user's own.
-SCENES_FILE = "scenes.txt"  # All groups, for a workspace that gets the lists without the labels.
+SCENES_FILE = "scenes.txt"  # Each image's scene, for a workspace that gets the lists without the labels.
 GROUPING = 2  # Raise it when images are grouped by new evidence, so that `split` checks the splits that exist.
-NEAR_RATIO = 0.05  # A subset may miss its size by this share of it, and the split still goes by its ratio.
+NEAR_RATIO = 0.05  # A subset may miss its size by this share of it, and the split is still said to have its ratio.
 
 
 class Overlap(Record):
@@ -43,7 +43,7 @@ class SplitInfo(Record):
     name: str
     dataset: str  # The name of a known dataset, or the user's own.
     kind: Literal["balanced", "official", "lists"]
-    ratio: tuple[int, int] | tuple[int, int, int]  # As it was asked for. Counts of images, unless it is balanced.
+    ratio: tuple[int, int] | tuple[int, int, int]  # As asked for. With given lists, it is the counts of images.
     seed: int
     partial: bool  # Some of the published dataset is missing.
     synthetic: bool
@@ -141,7 +141,7 @@ def check_name(name: str) -> None:
 
 
 def content_folder(workspace: Workspace, split_id: str) -> Path:
-    """Return the folder where a split stays for good, so that a name can move on without orphaning earlier runs."""
+    """Return the folder where a split stays for good, so that its runs find it after its name is reused."""
     if not re.fullmatch(r"[\w-]{1,64}", split_id, re.ASCII):
         raise UserError(f"{split_id!r} is not the id of a split.")
     return workspace.splits / "_by-id" / split_id

@@ -106,13 +106,8 @@ class _Maker:
     def __init__(
         self, workspace: Workspace, name: str, data: Dataset, options: Options, on_progress: OnProgress
     ) -> None:
-        self.workspace, self.name, self.data, self.options, self.on_progress = (
-            workspace,
-            name,
-            data,
-            options,
-            on_progress,
-        )
+        self.workspace, self.name, self.data = workspace, name, data
+        self.options, self.on_progress = options, on_progress
         self.tiled = data.name in KNOWN and KNOWN[data.name].tiled
         self.earlier = current_info(workspace, name)
 
@@ -161,12 +156,9 @@ class _Maker:
         earlier, options = self.earlier, self.options
         if not earlier or not earlier.grouped or not options.grouped:
             return None  # The other kinds come out the same on every machine.
-        same_rule = (earlier.dataset, earlier.kind, earlier.seed) == (self.data.name, options.kind, options.seed)
-        if (
-            not same_rule
-            or earlier.fold_count != options.folds
-            or not (self.given or earlier.ratio == options.stored_ratio)
-        ):
+        rule = self.data.name, options.kind, options.seed, options.folds
+        has_same_ratio = self.given or earlier.ratio == options.stored_ratio
+        if (earlier.dataset, earlier.kind, earlier.seed, earlier.fold_count) != rule or not has_same_ratio:
             return None
         try:
             listed, folds = read_lists(self.samples, self.data, self.workspace.splits / self.name, self.tiled)
@@ -176,12 +168,12 @@ class _Maker:
             return None
         stored = self._stored_groups(earlier) or self._evidence
         division = replace(self._start(stored), subset_numbers=np.array([listed[sample] for sample in self.samples]))
-        if [split.info.id for split in self._splits(division)] != [fold.id for fold in earlier.each_fold]:
+        splits = self._splits(division)
+        if [split.info.id for split in splits] != [fold.id for fold in earlier.each_fold]:
             return None
-        if earlier.grouping != GROUPING and not self._holds_today(division):
+        if earlier.grouping != GROUPING and not self._agrees_with_todays_groups(division):
             return None
-        splits = zip(self._splits(division), earlier.each_fold, strict=True)
-        return division, [replace(split, info=info) for split, info in splits]
+        return division, [replace(split, info=info) for split, info in zip(splits, earlier.each_fold, strict=True)]
 
     def _stored_groups(self, earlier: SplitInfo) -> Evidence | None:
         """Return a stored split's groups, from its labels or else from its lists."""
@@ -198,8 +190,8 @@ class _Maker:
             return Evidence(self.samples, equal_keys(scenes.get(sample.path, sample) for sample in self.samples))
         return None
 
-    def _holds_today(self, division: Division) -> bool:
-        """Tell whether a split of an earlier release has the groups that we find today, but for borderline pairs."""
+    def _agrees_with_todays_groups(self, division: Division) -> bool:
+        """Tell whether a split of an earlier release has the groups that we find today, except for a few pairs."""
         leaked = in_earlier_subset(division.subset_numbers, self._evidence.overlapping)
         then, now = (np.bincount(groups).max() for groups in (division.scenes, self._evidence.groups))
         return division.is_near_ratio and leaked.mean() <= _BORDERLINE_SHARE and then <= 2 * now
@@ -274,9 +266,8 @@ class _Maker:
         trained = [ImageFile(sample, folds[0].root, data.pixels, self.workspace.cache) for sample in folds[0].samples]
         files = {BOXES_FILE: sheets.draw_boxes(trained, data.classes)}
         if SCENES_FILE in list_files(info):
-            files[SCENES_FILE] = numbered_groups(
-                {x.path: str(n) for x, n in zip(self.samples, division.scenes, strict=True)}
-            )
+            scenes = zip(self.samples, division.scenes, strict=True)
+            files[SCENES_FILE] = numbered_groups({sample.path: str(scene) for sample, scene in scenes})
         if self.own_groups:
             files[GROUPS_FILE] = numbered_groups(self.own_groups)
         # The stored groups do not say which pairs formed them, so a split that is kept also keeps those files.
@@ -289,9 +280,8 @@ class _Maker:
         if info.overlap and info.overlap.pairs and pairs and PAIRS_FILE not in files:
             files[PAIRS_FILE] = sheets.draw_pairs(self.images, pairs, subsets)
         places = [f"{subset}: {sample.path}" for subset, sample in zip(subsets, self.samples, strict=True)]
-        files.setdefault(
-            NOTES_FILE, _notes(made, [f"{places[first]} | {places[second]}" for first, second, _ in pairs])
-        )
+        if NOTES_FILE not in files:
+            files[NOTES_FILE] = _notes(made, [f"{places[first]} | {places[second]}" for first, second, _ in pairs])
         save_split(self.workspace, folds, self._pieces[1], files)
         return made
 

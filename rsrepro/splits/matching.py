@@ -22,7 +22,7 @@ Transform = NDArray[np.floating]
 Pair = tuple[int, int, bool]  # Two positions, and whether one of the images is mirrored.
 
 _SEARCHES = 3
-_WAVES = 16  # Pairs are verified in this many parts, so that each part can leave out what the others have shown.
+_WAVES = 16  # Pairs are verified in this many parts. Each part skips the pairs that earlier parts have joined.
 _LARGE_GROUP = 3  # From this size, a feature's nearest neighbours may all lie in its own group, and hide other matches.
 _HUGE_GROUP = 150
 _LOWE_RATIO = 0.85
@@ -115,7 +115,7 @@ def verify(images: Sequence[ImageFile], pairs: Sequence[Pair]) -> list[Match]:
 
 @contextmanager
 def single_threaded_libraries() -> Iterator[None]:
-    """Turn off OpenCV's and BLAS's own threads. Ours fill the cores already, so theirs would only spin."""
+    """Turn off OpenCV's and BLAS's own threads. Ours fill the cores already, so theirs would only wait."""
     threads = cv2.getNumThreads()
     cv2.setNumThreads(1)
     try:

@@ -1,7 +1,7 @@
 """Tell from file names which images are tiles or augmented copies of one image.
 
-Dates and counters can look like the numbers of tiles. So such a rule holds only where most of the names that it would
-join bear it out, and so do their sizes and pixels.
+Dates and counters can look like the numbers of tiles. So a rule is applied only if most of the names that it would
+join agree with it, and if the images' sizes and pixels do too.
 """
 
 import re
@@ -160,7 +160,7 @@ def _side_by_side(grids: Sequence[Grid]) -> Iterator[tuple[int, int]]:
 
 
 def _continues(left: NDArray, right: NDArray) -> bool | None:
-    """Tell whether one image's last column is found in, or next to, another. On noise and blanks nobody can tell."""
+    """Tell whether one image's last column is found in, or next to, another. Noise and blanks give None."""
     edge, part = left[:, -1:], right[:, : 1 + right.shape[1] * 3 // 4]
     inside, across, by_chance = (
         np.abs(edge - columns).mean(axis=0).min() for columns in (left[:, -2:][:, :1], part, part[::-1])

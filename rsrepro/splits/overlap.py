@@ -15,7 +15,7 @@ from rsrepro.errors import UserError
 from rsrepro.records import digest
 from rsrepro.splits.features import ImageFile
 from rsrepro.splits.footprints import overlapping_footprints
-from rsrepro.splits.groups import Link, equal_keys, group_numbers, in_earlier_subset, same_bytes
+from rsrepro.splits.groups import Link, equal_keys, group_numbers, linked_to_first, same_bytes
 from rsrepro.splits.info import Subset
 from rsrepro.splits.matching import Match, matches_across, same_pixels, single_threaded_libraries
 from rsrepro.splits.names import same_source
@@ -37,7 +37,7 @@ class Evidence:
     links: Sequence[Link] = ()  # From names, footprints and the user.
     matches: Sequence[Match] = ()
     clips: Sequence[Clip] = ()
-    stretches: Sequence[Link] = ()  # Of the clips that were cut.
+    stretches: Sequence[Link] = ()  # The stretches of time that long clips were cut into.
     cut: Sequence[Link] = ()  # The frames of each clip that was cut.
 
     @property
@@ -134,15 +134,7 @@ def shared_ground(
     fraction: float = 1,
     on_progress: OnProgress = silent,
 ) -> tuple[NDArray[np.bool_], bool]:
-    """Mark the images of a subset that overlap the images that a model was trained on.
-
-    Args:
-        workspace: The workspace that holds both splits.
-        split: The split that is scored.
-        subset: The subset that is scored.
-        trained_on: The split that the model was trained on.
-        fraction: The share of that split that was used.
-        on_progress: Called as each stage advances.
+    """Mark the images of a subset that overlap those of a model which trained on a `fraction` of `trained_on`.
 
     Returns:
         A flag for each sample of the subset, and whether the search was complete. It is not if images are gone or
@@ -162,8 +154,7 @@ def shared_ground(
         images += [ImageFile(sample, split.root, split.info.pixels, workspace.cache) for sample in scored]
         found = find_overlap(images, on_progress, by_name=by_name)
     links += found.overlapping if found else same_source(samples) if by_name else []
-    is_shared = in_earlier_subset(np.repeat([0, 1], [len(trained.train), len(scored)]), links)
-    return is_shared[len(trained.train) :], found is not None
+    return linked_to_first(len(trained.train), len(scored), links), found is not None
 
 
 def _distinct(samples: Sequence[Sample]) -> list[int]:

@@ -75,46 +75,56 @@ def remarks(info: SplitInfo, folds: Sequence[Split], division: Division) -> Iter
 
 def warnings(info: SplitInfo, division: Division) -> Iterator[str]:
     """State what may make a score misleading."""
-    balance, sizes = division.balance, division.total.images
     if reason := why_partial(division.dataset):
         yield f"This is a partial or altered dataset: {reason}. Its results are marked as partial and get no verdicts."
-    if absent := [row.name for row in balance if not any(row.objects)]:
+    yield from _missing_classes(info, division)
+    yield from _imbalance(division)
+    yield from _leaks(info, division)
+
+
+def _missing_classes(info: SplitInfo, division: Division) -> Iterator[str]:
+    if absent := [row.name for row in division.balance if not any(row.objects)]:
         yield f"No objects at all of: {_some(absent)}."
     words = list(SUBSET_WORDS.values()) if division.folds == 1 else division.names
-    lacks = []
-    for class_id, row in enumerate(balance):
+    missing = [
+        (class_id, row) for class_id, row in enumerate(division.balance) if any(row.objects) and 0 in row.objects
+    ]
+    for class_id, row in missing[:_CLASSES_NAMED]:
         lacking = [word for word, count in zip(words, row.objects, strict=False) if not count]
-        if lacking and any(row.objects):
-            is_trained = row.objects[0] if division.folds == 1 else np.count_nonzero(row.objects[: division.folds]) > 1
-            effect = f"left out of the {listed(lacking)} scores" if is_trained else "scored but never trained on"
-            lacks.append((class_id, row.name, effect))
-    for class_id, name, effect in lacks[:_CLASSES_NAMED]:
-        yield f"The class {name} {_why_lacking(class_id, info, division)}, so it is {effect}."
-    if unnamed := lacks[_CLASSES_NAMED:]:
-        yield f"More classes that are missing from a subset: {_some([name for _, name, _ in unnamed])}."
-    if aim := _balanced_ratio(division):
-        misses = sorted(((_misses(row.objects, aim), row.name) for row in balance), key=lambda each: -each[0])
-        if off := [f"{name} by {miss:.1f}" for miss, name in misses if miss]:
-            yield f"Found no split with every class within {_limit(division)}. The best misses {_some(off)}."
-        if (miss := _misses(sizes, aim)) >= 1:
-            largest = np.bincount(division.kept_together).max()
-            cause = f"; up to {largest:,} stay together" if largest > 1 else ""
-            yield f"The subsets miss the ratio by {counted(round(miss), 'image')}{cause}."
-    if info.overlap:
-        in_val = sum(fold.overlap.val_images for fold in info.each_fold if fold.overlap)
-        sizes = sizes if division.folds == 1 else (0, sum(sizes[: division.folds]), *sizes[division.folds :])
-        advice = "The default split keeps such images together."
-        advice = "To score without them, add another video." if info.cut_clips else advice
-        counts = (
-            ("validation", in_val, "training"),
-            ("test", info.overlap.test_images, "training or validation"),
-        )
-        for (word, count, others), size in zip(counts, sizes[1:], strict=False):
-            if count:
-                yield (
-                    f"{count:,} of {size:,} {word} images overlap a {others} image, or come from the same image or "
-                    f"video, so scores on them are too high. {advice}"
-                )
+        is_trained = row.objects[0] if division.folds == 1 else np.count_nonzero(row.objects[: division.folds]) > 1
+        effect = f"left out of the {listed(lacking)} scores" if is_trained else "scored but never trained on"
+        yield f"The class {row.name} {_why_lacking(class_id, info, division)}, so it is {effect}."
+    if unnamed := missing[_CLASSES_NAMED:]:
+        yield f"More classes that are missing from a subset: {_some([row.name for _, row in unnamed])}."
+
+
+def _imbalance(division: Division) -> Iterator[str]:
+    if not (aim := _balanced_ratio(division)):
+        return
+    misses = sorted(((_misses(row.objects, aim), row.name) for row in division.balance), key=lambda each: -each[0])
+    if off := [f"{name} by {miss:.1f}" for miss, name in misses if miss]:
+        yield f"Found no split with every class within {_limit(division)}. The best misses {_some(off)}."
+    if (miss := _misses(division.total.images, aim)) >= 1:
+        largest = np.bincount(division.kept_together).max()
+        cause = f"; up to {largest:,} stay together" if largest > 1 else ""
+        yield f"The subsets miss the ratio by {counted(round(miss), 'image')}{cause}."
+
+
+def _leaks(info: SplitInfo, division: Division) -> Iterator[str]:
+    if not info.overlap:
+        return
+    sizes, folds = division.total.images, division.folds
+    scored_sizes = sizes[1:] if folds == 1 else (sum(sizes[:folds]), *sizes[folds:])  # Every fold validates once.
+    in_val = sum(fold.overlap.val_images for fold in info.each_fold if fold.overlap)
+    counts = ("validation", in_val, "training"), ("test", info.overlap.test_images, "training or validation")
+    advice = "The default split keeps such images together."
+    advice = "To score without them, add another video." if info.cut_clips else advice
+    for (word, count, others), size in zip(counts, scored_sizes, strict=False):
+        if count:
+            yield (
+                f"{count:,} of {size:,} {word} images overlap a {others} image, or come from the same image or "
+                f"video, so scores on them are too high. {advice}"
+            )
 
 
 def _why_lacking(class_id: int, info: SplitInfo, division: Division) -> str:
@@ -136,13 +146,12 @@ def _some(names: Sequence[str]) -> str:
 
 
 def _balanced_ratio(division: Division) -> Sequence[int]:
-    return (
-        division.aim[: division.folds] if division.folds > 1 else division.aim
-    )  # Test was set apart before the folds.
+    """Return the ratio in which classes were balanced. With folds, a test subset was set apart before that."""
+    return division.aim[: division.folds] if division.folds > 1 else division.aim
 
 
 def _misses(counts: Sequence[int], ratio: Sequence[int]) -> float:
-    """Return the largest distance of a count from its share, or 0 if whole numbers can promise no better."""
+    """Return the largest distance of a count from its share, or 0 if rounding alone can explain it."""
     counts = counts[: len(ratio)]
     miss = max(abs(count - Fraction(term, sum(ratio)) * sum(counts)) for count, term in zip(counts, ratio, strict=True))
     return float(miss) if miss > Fraction(len(ratio) - 1, len(ratio)) else 0

@@ -20,9 +20,9 @@ def objects_by_scene(split: Split, subset: Subset) -> NDArray[np.int64]:
 
 
 def class_scenes(objects: NDArray[np.int64]) -> list[float]:
-    """Count each class's scenes by their objects: how many scenes of equal size would be as noisy (Kish's formula).
+    """Return, for each class, how many scenes of equal size would be as noisy as its real ones (Kish's formula).
 
-    `objects` is (scenes, classes). A class in two or more scenes counts at least two, since it shows some of its noise.
+    `objects` is (scenes, classes). A class in two or more scenes counts at least two, since its noise can be estimated.
     """
     equal_scenes = objects.sum(0) ** 2 / (objects**2).sum(0).clip(min=1)
     return np.maximum(equal_scenes, (objects > 0).sum(0).clip(max=2)).tolist()
@@ -38,15 +38,20 @@ def few_scenes_warnings(folds: Sequence[Split]) -> list[str]:
     if scenes >= FEW_SCENES or not objects.any():
         return []
     by_class = class_scenes(objects)
-    # A class in one scene does not lower the count, so it is named only where all are like that.
+    # A class in one scene does not lower the count, so it is named only if every class lies in one scene.
     weakest = min(np.flatnonzero(by_class), key=lambda index: (by_class[index] < 2, by_class[index]))
     largest = np.sort(objects[:, weakest])[::-1].cumsum()
-    holders = int(np.searchsorted(largest, largest[-1] / 2)) + 1
+    crowded = int(np.searchsorted(largest, largest[-1] / 2)) + 1
     of_fold = " of a fold" if len(folds) > 1 and subset == "val" else ""
+    cause = (
+        f"the {len(objects):,} {SUBSET_WORDS[subset]} scenes{of_fold} count as {scenes}, since {crowded} of them "
+        f"{'holds' if crowded == 1 else 'hold'} {largest[crowded - 1]:,} of the {largest[-1]:,} objects of "
+        f"{info.classes[weakest]}"
+    )
+    if len(objects) == 1:
+        cause = f"the {SUBSET_WORDS[subset]} subset{of_fold} is a single scene"
     return [
-        f"Few scenes carry the score: the {len(objects):,} {SUBSET_WORDS[subset]} scenes{of_fold} count as {scenes}, "
-        f"since {holders} of them {'holds' if holders == 1 else 'hold'} {largest[holders - 1]:,} of the "
-        f"{largest[-1]:,} objects of {info.classes[weakest]}. Intervals will be wide, whatever the number of seeds."
+        f"Few scenes carry the score: {cause}. Intervals will be wide, whatever the number of seeds."
         + (" With --folds 3, every scene is scored." if len(folds) == 1 and subset == "val" else "")
     ]
 
@@ -54,8 +59,8 @@ def few_scenes_warnings(folds: Sequence[Split]) -> list[str]:
 def effective_scenes(scenes: int, by_class: Iterable[float]) -> int:
     """Count the scenes that a mean over classes rests on, given each class's `class_scenes`.
 
-    A class in k scenes adds a variance in proportion to 1/k, which is known with k − 1 degrees of freedom. Rare classes
-    thus give most of the variance, and give it poorly. Satterthwaite's rule sums them up.
+    A class in k scenes adds a variance in proportion to 1/k, which is known with k − 1 degrees of freedom. So rare
+    classes add the most variance, and theirs is the least certain. Satterthwaite's rule combines the classes.
     """
     counts = np.array([count for count in by_class if count > 1], float)
     if not len(counts):

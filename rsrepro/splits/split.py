@@ -143,16 +143,8 @@ def split_id(
 ) -> str:
     """Hash all that can change a run's weights or scores. A feature that a split lacks does not change its id.
 
-    Args:
-        classes: The class names, in the order of their ids.
-        subsets: The training, validation and any test samples, each in content order.
-        tiling: The tiles' size and overlap, if the samples are tiles.
-        pixels: How the images are read.
-        independent: As in `SplitInfo`. It decides which images count as one scene, and so every interval.
-        groups_id: Likewise.
-
-    Returns:
-        The split's id.
+    Each subset's samples must be in content order. The other arguments are as in `SplitInfo`. `independent` and
+    `groups_id` count because they decide which images form one scene, and so every interval.
     """
     ranks = np.argsort(alphabetical(classes))
     train, val, *test = ([_key(sample, ranks) for sample in samples] for samples in subsets)
@@ -161,7 +153,7 @@ def split_id(
     return digest([*content, [independent, groups_id]] if independent or groups_id else content)
 
 
-def has_details(sample: Sample) -> bool:
+def _has_details(sample: Sample) -> bool:
     """Tell whether a sample holds more than format 1 kept, which was horizontal boxes and their classes."""
     optional = sample.polygons, sample.difficult, sample.ignored, sample.source_image
     return bool(sample.regions) or any(field is not None for field in optional)
@@ -177,7 +169,7 @@ def _key(sample: Sample, ranks: NDArray[np.int64]) -> str:
     source = sample.source_image
     image = repr((_key(source, ranks), *map(int, sample.offset))) if source else sample.sha256
     key = _sha256((sample.width, sample.height, sorted(objects))) + image
-    if not has_details(sample):
+    if not _has_details(sample):
         return key
     polygons = [[]] * len(objects) if sample.polygons is None else map(sorted, _steps(sample.polygons))
     flags = ([False] * len(objects) if each is None else each.tolist() for each in (sample.difficult, sample.ignored))

@@ -64,15 +64,7 @@ class Location:
 
 
 def load_split(workspace: Workspace, split_id: str) -> Split:
-    """Load a split's labels. No image is opened: `verify_content` checks them.
-
-    Args:
-        workspace: The workspace that holds the split.
-        split_id: The split's id, as `SplitInfo.id` gives it.
-
-    Returns:
-        The split. A UserError is raised if its labels are missing or damaged.
-    """
+    """Load a split's labels, or raise a UserError if they are missing or damaged. `verify_content` checks images."""
     info = split_info(workspace, split_id)
     if info.folds:
         raise UserError(f"The split {info.name} has {info.fold_count} folds. Name one, as in {info.name}/fold-0.")
@@ -120,7 +112,7 @@ def save_split(
         earlier = None
         with suppress(UserError):
             earlier = split_info(workspace, record.id)
-        # Content with several names goes by the first, unless a later one says which published dataset it is.
+        # A split with several names keeps the first in its record, unless a later one names a published dataset.
         if not earlier or earlier.name == info.name or (info.dataset in KNOWN and earlier.dataset not in KNOWN):
             write_atomically(content_folder(workspace, record.id) / INFO_FILE, record.model_dump_json(indent=1))
     for name in _our_files(named).difference(files):
@@ -138,7 +130,7 @@ def list_files(info: SplitInfo) -> list[str]:
 
 
 def follow_dataset(workspace: Workspace, dataset: Dataset) -> None:
-    """Point the earlier splits of a dataset that has moved at its new place, since no command may make them again."""
+    """Tell a moved dataset's earlier splits where it is now. Today's `split` may not be able to make them again."""
     files = {(sample.path, sample.sha256) for sample in dataset.samples}
     for file in workspace.splits.glob(f"_by-id/*/{LOCATION_FILE}"):
         split_id = file.parent.name

@@ -24,7 +24,8 @@ _VIDEO_FILE = re.compile(r".*[._ -](mp4|mov|avi|mkv|webm|m4v|mpe?g|wmv|mts)(?=[^
 _VIDEO_WORD = re.compile(r"(?<![a-z])(frame|video|vid|clip)(?![a-z])")
 _LAST_NUMBER = re.compile(r"\d+(?=\D*$)")
 _OTHERS_COMPARED, _FRAMES_NEARBY = 200, 10
-# The share of far images that may be more like a frame than its neighbour is, and the neighbour's least correlation.
+# Each is two limits: the share of distant images that may resemble a frame more than the next frame does, and the
+# least correlation between a frame and the next.
 _ALIKE, _CLOSE = (0.05, 0.6), (0.25, 0.3)
 _CALM_LEVELS = 20  # The root mean square of two sketches' difference, in grey levels.
 _STILL_SHIFT = 0.02 * SPAN
@@ -60,12 +61,12 @@ def find_clips(samples: Sequence[Sample], sketches: Bytes) -> list[Clip]:
     same_size = (sizes[:-1] == sizes[1:]).all(axis=1)
     by_pixels = _likeness(sketches[firsts])
     by_boxes = _likeness(np.array([_box_sketch(samples[first]) for first in firsts]))
-    # Boxes alone tell only where the pixels are much the same, as those of open water are.
+    # Similar boxes count as evidence only if the pixels are also similar, as on open water.
     is_calm = np.array(
         [cv2.norm(sketches[a], sketches[b]) <= _CALM_LEVELS * SKETCH_PX for a, b in pairwise(firsts)], bool
     )
     alike, close = (by_pixels[0] | (by_boxes[0] & is_calm)) & same_size, by_pixels[1] & same_size
-    # Single pairs are alike by chance, and single neighbours differ when the camera turns.
+    # One pair may be alike by chance, or differ because the camera turns. So several pairs in a row decide.
     in_run = np.convolve(alike, np.ones(_WINDOW))[_WINDOW // 2 :][: len(alike)] > _WINDOW / 2 if len(alike) else alike
     continues = in_run & (alike | close)
 

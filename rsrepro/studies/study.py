@@ -11,6 +11,7 @@ from rsrepro.errors import UserError
 from rsrepro.metrics.scores import SIZE_PRESETS, ScoringProtocol, size_metric
 from rsrepro.records import Record
 from rsrepro.studies.recipe import Recipe
+from rsrepro.utils import SPLIT_RATIO
 
 AccuracyMetric = Literal["precision", "recall", "map50", "map50_95"]
 Metric = Literal[AccuracyMetric, "params", "gflops", "fps"]
@@ -137,7 +138,7 @@ class Provenance(Record):
 class SplitRule(Provenance):
     """The class-balanced split that the published numbers are compared on."""
 
-    ratio: tuple[int, int] = (7, 3)
+    ratio: tuple[int, int] = SPLIT_RATIO
 
 
 class Study(Record):

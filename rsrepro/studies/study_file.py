@@ -23,6 +23,7 @@ from rsrepro.errors import UserError, unknown
 from rsrepro.metrics.scores import SIZE_PRESETS, ScoringProtocol, size_metric
 from rsrepro.records import Record, list_mistakes
 from rsrepro.studies.study import COCO_SIZES, USUAL_COLUMNS, Figure, Metric, Provenance, Setting, TableKind
+from rsrepro.utils import SPLIT_RATIO
 from rsrepro.yaml_reader import typed
 
 Design = Literal["factorial", "one-at-a-time", "cumulative", "comparison"]
@@ -76,7 +77,7 @@ class GivenValue(FileRecord, Provenance):
 class GivenSplit(FileRecord, Provenance):
     """The split of the published results, and where it comes from."""
 
-    ratio: tuple[PositiveInt, PositiveInt] = (7, 3)
+    ratio: tuple[PositiveInt, PositiveInt] = SPLIT_RATIO
     alternatives: tuple[Annotated[str, StringConstraints(pattern=r"^(official|[0-9]+(:[0-9]+){1,2})$")], ...] = ()
 
     @field_validator("ratio", mode="before")

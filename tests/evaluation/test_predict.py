@@ -16,7 +16,8 @@ from rsrepro.datasets.geometry import ORIENTED
 from rsrepro.datasets.record import Pixels
 from rsrepro.errors import UserError
 from rsrepro.evaluation.formats import Outputs
-from rsrepro.evaluation.predict import Predictor, find_images, join_tiles, predict_files, tile_windows
+from rsrepro.evaluation.predict import Predictor, find_images, predict_files
+from rsrepro.evaluation.tiling import join_tiles, tile_windows
 from rsrepro.models.detector import Detector
 from rsrepro.workspace import Workspace
 
@@ -182,7 +183,7 @@ def seen_through(windows, objects):
 
 
 @pytest.mark.parametrize("size", [(100, 100), (101, 40), (30, 999), (1000, 777)])
-def test_tiles_cover_the_scene_and_overlap(size):
+def test_tiles_cover_the_image_and_overlap(size):
     windows = tile_windows(*size, 100)
     for axis, side in enumerate(size):
         starts = np.unique(windows[:, axis])
@@ -209,7 +210,7 @@ def test_two_classes_in_one_place_stay_two():
     np.testing.assert_allclose(join_tiles(windows, seen_through(windows, objects)), objects)
 
 
-def test_an_empty_scene():
+def test_an_empty_image():
     windows = tile_windows(300, 300, 100)
     assert join_tiles(windows, seen_through(windows, [])).shape == (0, 6)
 

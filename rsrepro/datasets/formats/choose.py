@@ -58,7 +58,7 @@ def find_and_read_labels(context: ReadContext) -> tuple[str, LabelSet]:
     tree = context.tree
     folders = find_label_folders(tree)
     yolo_folders = folders.pop("YOLO", None)
-    # The boxes around rotated ones are looser than boxes drawn upright, so VOC comes second if it has only those.
+    # A box around a rotated box is looser than one drawn upright. So VOC with only rotated boxes is a second choice.
     second = _RAW_FORMATS if "Pascal VOC" in folders else (*_RAW_FORMATS, "Pascal VOC")
     if voc := _one_kind_of_voc(folders.pop("Pascal VOC", {}), folders.pop(ORIENTED_VOC, {}), context.oriented):
         folders["Pascal VOC"] = voc
