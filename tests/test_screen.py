@@ -193,7 +193,7 @@ def test_an_exported_screen_ranks_alike_without_the_candidate_that_failed(worksp
 
 def test_a_confirmation_of_code_that_reads_a_variable_continues_until_that_changes(workspace, monkeypatch):
     def observe(task, workspace, spec, split):
-        return Observed(variables={"GAIN": gain * 64})
+        return Observed(variables={"GAIN": gain * 64}), None
 
     Path("b.py").write_text("def mine(channels): ...")
     Path("s.yaml").write_text("datasets: [d]\nmodules: {mine: {insert_after: 1, file: b.py, class: mine}}")

@@ -23,6 +23,7 @@ from rsrepro.launch.pool import Stop, Stopped, WorkerError, WorkerPool
 from rsrepro.launch.scheduler import Scheduler
 from rsrepro.launch.workload import (
     PROCESS_BYTES,
+    ModelProfile,
     PendingRun,
     ResourceEstimate,
     Workload,
@@ -90,9 +91,8 @@ class Launcher:
         self._observer = observer or Observer()
         self._memory_bytes = usable_memory_bytes()  # Before our own workers take some.
         self._pool = WorkerPool(self._observer.on_note)
-        self._lost_gpus: set[str] = set()
-        self._tried: set[str] = set()  # The variants that have taken a step already.
-        self._faults: dict[str, str] = {}  # Why a screen's candidate could not, by its variant.
+        self._profiles: dict[str, ModelProfile] = {}  # Of the models that took a step on the CPU, by `variant_id`.
+        self._faults: dict[str, str] = {}  # Why a screen's candidate could not take that step, likewise.
         self._exits = ExitStack()
         self.stop = Stop(self._options.time_limit_seconds)
 
@@ -167,16 +167,17 @@ class Launcher:
         return None
 
     def identify(self, request: Request) -> Request:
-        """Give a request its runs' ids. A model is run for that if it is new, or if its code reads anything."""
+        """Give a request its runs' ids. To find them, a user's model is run if it is new or its code reads anything."""
         stored = stored_runs(self._workspace)
         request = stored.bind(request)
         rows = [(dataset, model) for dataset in request.splits for model in request.models(dataset)]
         specs = {(dataset, model): request.run_spec(model, dataset, request.seeds[0]) for dataset, model in rows}
         unsure = {row: spec for row, spec in specs.items() if _must_be_run(spec.model)}
         found = self._try_models(tasks.observe_model, request, unsure)
-        request = with_fresh_seeds(self._workspace, stored.bind(request, found) if unsure else request)
-        for (dataset, model), seed in product(filter(found.get, found), request.seeds):
-            self._tried.add(request.run_spec(model, dataset, seed).variant_id)
+        observed = {row: found[row][0] if row in found else None for row in unsure}
+        request = with_fresh_seeds(self._workspace, stored.bind(request, observed) if unsure else request)
+        for (dataset, model), seed in product(found, request.seeds):  # Each fold has a variant of its own.
+            self._profiles[request.run_spec(model, dataset, seed).variant_id] = found[dataset, model][1]
         labels: dict[str, dict[str, None]] = defaultdict(dict)
         for spec in request.run_specs():
             for line in spec.model.fork_use.lines if spec.model.fork_use else ():
@@ -196,10 +197,10 @@ class Launcher:
             verify_content(self._workspace, load_split(self._workspace, split_id), self._on_progress)
         for warning in check_fairness(self._workspace, request, [run.spec for run in unfinished], self._on_progress):
             self._observer.on_note(warning)
-        untried = (run.spec for run in unfinished if run.spec.variant_id not in self._tried)
+        tried = self._profiles.keys() | self._faults.keys()
+        untried = (run.spec for run in unfinished if run.spec.variant_id not in tried)
         own = {spec.variant_id: spec for spec in untried if spec.model.needs_trial}
-        self._try_models(tasks.smoke_test_model, request, own)
-        self._tried.update(own)
+        self._profiles |= self._try_models(tasks.try_model, request, own)
         for run in (run for run in unfinished if run.spec.variant_id in self._faults):
             if not keeps_faults:
                 fault = summarise_error(self._faults[run.spec.variant_id])
@@ -226,18 +227,17 @@ class Launcher:
             self._observer.on_note(advice)
         scheduler = Scheduler(self._workspace, workload.runs, workload.jobs, self._pool, self._observer)
         scheduler.run(self.stop)
-        self._lost_gpus = scheduler.lost_gpus
+        self._gpus = [gpu for gpu in self._gpus if gpu.device not in scheduler.lost_gpus]
         self.stop.check()
 
     def measure(self, request: Request) -> None:
         """Measure sizes and speeds. Commands that shared the training take turns, so only the first does the work."""
         self._pool.keep(1)
-        device = next(device for device in self.devices if device not in self._lost_gpus)
         while True:
             with try_lock(self._workspace.cache / "measuring.lock", timeout_seconds=1) as ours:
                 self.stop.check()
                 if ours:
-                    self._call(tasks.measure, self._workspace, request, device)
+                    self._call(tasks.measure, self._workspace, request, self.devices[0])
                     return
 
     def workload(self, request: Request, unfinished: Sequence[RunStatus]) -> Workload:
@@ -248,7 +248,7 @@ class Launcher:
         options, cores = self._options, usable_cores()
         try:
             needs = self._profile(request, unfinished, cores)
-        except WorkerError as error:  # Training meets the same fault, and there it costs only the runs that have it.
+        except WorkerError as error:  # Training will meet the same fault, and there only the runs at fault fail.
             needs = ResourceEstimate(fault=summarise_error(str(error)))
         if needs.fault:  # The likeliest cause is a model that fills the device by itself.
             cause = needs.fault.rstrip(".")
@@ -267,8 +267,8 @@ class Launcher:
         return request
 
     def _try_models(self, task: Callable[..., Any], request: Request, specs: Mapping[KeyT, RunSpec]) -> dict[KeyT, Any]:
-        """Run a task on each model. A fault ends the command, except in a screen's candidate, whose result is None."""
-        results: dict[KeyT, Any] = dict.fromkeys(specs)
+        """Run a task on each model. A fault ends the command, except in a screen's candidate, which is left out."""
+        results = {}
         for done, (key, spec) in enumerate(specs.items()):
             self._observer.on_progress("Trying the models", done, len(specs))
             try:
@@ -281,15 +281,19 @@ class Launcher:
         return results
 
     def _profile(self, request: Request, runs: Sequence[RunStatus], cores: int) -> ResourceEstimate:
-        resources = self._options.resources()
+        resources, variants = self._options.resources(), {run.spec.variant_id: run.spec for run in runs}
+        known = {}
         if self._gpus:
             roomiest = max(self._gpus, key=lambda gpu: gpu.free_bytes)
             resources = replace(self._options.resources(roomiest.device), threads=cores, gpu_bytes=roomiest.free_bytes)
         else:
+            known = {key: self._profiles[key] for key in variants if key in self._profiles}
             # The other workers import torch while the first one profiles the models.
             likely_jobs = cpu_jobs(self._options, cores, fitting_in_memory=self._memory_bytes // (4 * PROCESS_BYTES))
             self._pool.prepare(min(len(likely_jobs), len(runs)), _ENGINE)
-        return self._call(tasks.estimate_resources, self._workspace, _variants(request, runs), resources)
+        others = [(spec, request.split_of(spec)) for key, spec in variants.items() if key not in known]
+        needs: ResourceEstimate = self._call(tasks.estimate_resources, self._workspace, others, resources)
+        return replace(needs, models={**known, **needs.models})
 
     def _call(self, task: Callable[..., Any], *arguments: object) -> Any:
         return self._pool.call(task, *arguments, stop=self.stop, on_report=self._observer.on_progress)
@@ -314,7 +318,7 @@ class _ScratchWorkspace(Workspace):
 
 
 def _must_be_run(model: ModelSpec) -> bool:
-    """Tell whether what was last observed of a model may no longer hold."""
+    """Tell whether a model must be run to find its ids, since it is new or what was observed may be out of date."""
     observed = model.observed
     return model.needs_observing and (not observed or bool(observed.reads) or observed.by != builder_digest())
 
@@ -368,8 +372,3 @@ def _kept_bytes(request: Request, workload: Workload) -> int:
             detections = (split.val_images + split.test_images) * spec.recipe.fraction * spec.recipe.max_det
             kept += 2 * (model.weight_bytes + detections * BYTES_PER_DETECTION)  # Best and last.
     return round(kept)
-
-
-def _variants(request: Request, runs: Sequence[RunStatus]) -> tasks.Variants:
-    specs = {run.spec.variant_id: run.spec for run in runs}
-    return [(spec, request.split_of(spec)) for spec in specs.values()]

@@ -1,19 +1,19 @@
 """Define the workers' tasks. The parent imports this module too, so torch is imported inside the functions."""
 
-import gc
 import time
 import traceback
 import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from importlib.metadata import version
 from typing import NamedTuple
 
 import psutil
 
 from rsrepro.catalog.spec import Observed
-from rsrepro.launch.worker import Channel, release_freed_memory
-from rsrepro.launch.workload import ResourceEstimate
+from rsrepro.launch.worker import Channel, free_memory
+from rsrepro.launch.workload import ModelProfile, ResourceEstimate
 from rsrepro.runs.folder import FINAL_STATES, Progress, RunFolder
 from rsrepro.splits.info import SplitInfo
 from rsrepro.studies.request import Request, RunSpec
@@ -78,36 +78,40 @@ def try_loader(channel: Channel) -> None:
     trials.try_loader()
 
 
-def observe_model(channel: Channel, workspace: Workspace, spec: RunSpec, split: SplitInfo) -> Observed:
-    from rsrepro.launch.trials import observe
+def observe_model(
+    channel: Channel, workspace: Workspace, spec: RunSpec, split: SplitInfo
+) -> tuple[Observed, ModelProfile]:
+    from rsrepro.launch import trials
 
-    return observe(workspace, spec, split)
+    return trials.observe(workspace, spec, split)
 
 
-def smoke_test_model(channel: Channel, workspace: Workspace, spec: RunSpec, split: SplitInfo) -> None:
-    from rsrepro.launch.trials import smoke_test
+def try_model(channel: Channel, workspace: Workspace, spec: RunSpec, split: SplitInfo) -> ModelProfile:
+    from rsrepro.launch import trials
 
-    smoke_test(workspace, spec, split)
+    return trials.try_model(workspace, spec, split)
 
 
 def estimate_resources(
     channel: Channel, workspace: Workspace, variants: Variants, resources: Resources
 ) -> ResourceEstimate:
-    """Profile each model. One that cannot run is left out: it fails when it is trained, which spares the others."""
+    """Profile each model. One that cannot run is left out here. It fails when it is trained, and the others go on."""
     import torch
 
     from rsrepro.launch import trials
     from rsrepro.training.cuda_graphs import is_out_of_memory
 
     device, models, fault = torch.device(resources.device), {}, ""
+    profile = trials.try_model if device.type == "cpu" else partial(trials.profile_on_gpu, device=device)
     _enter_device(resources)
     for done, (spec, split) in enumerate(variants, 1):
         try:
-            models[spec.variant_id] = trials.profile_model(workspace, spec, split, device)
+            models[spec.variant_id] = profile(workspace, spec, split)
         except Exception as error:
-            fault = f"{spec.model.name}: " + ("out of memory" if is_out_of_memory(error) else type(error).__name__)
+            cause = "out of memory" if is_out_of_memory(error) else type(error.__cause__ or error).__name__
+            fault = f"{spec.model.name}: {cause}"
         channel.report("Sizing the job", done, len(variants))
-    _free_memory()
+    free_memory()
     process_bytes = psutil.Process().memory_info().rss
     if device.type == "cpu":
         return ResourceEstimate(models, process_bytes, fault=fault)
@@ -147,7 +151,7 @@ def train(
             outcomes |= train_cohort(workspace, ours, resources, channel.should_stop, reporter.on_step)
             reporter.send()
             reporter.save()
-    _free_memory()
+    free_memory()
     return outcomes
 
 
@@ -167,16 +171,8 @@ def _enter_device(resources: Resources) -> None:
         torch.cuda.set_per_process_memory_fraction(min(resources.gpu_bytes / total_bytes, 1.0))
 
 
-def _free_memory() -> None:
-    import torch
-
-    gc.collect()
-    release_freed_memory()
-    torch.cuda.empty_cache()
-
-
 class _StepReporter:
-    """A reporter of each run's progress. It adds the seconds since its last report, or None during start-up.
+    """A sender of each run's progress, with the seconds since the last report, or with None during start-up.
 
     Start-up includes the cohort's first step, which waits for the loaders, and on a GPU each run's first few steps,
     which choose kernels and capture graphs.

@@ -1,12 +1,10 @@
-"""Take training steps on synthetic images, to try a device, smoke-test a model and profile its time and memory."""
+"""Take training steps on synthetic images, to try a device or a model and to see what a step costs."""
 
-import gc
 import math
-import os
 import time
 from collections.abc import Callable, Iterator
-from itertools import accumulate
 
+import psutil
 import torch
 import torchvision
 from torch import Tensor
@@ -15,6 +13,7 @@ from torch.nn.functional import pad
 from rsrepro.catalog.names import resolve_model
 from rsrepro.catalog.revisions import builder_digest
 from rsrepro.catalog.spec import ModelSpec, Observed
+from rsrepro.launch.worker import free_memory
 from rsrepro.launch.workload import ModelProfile
 from rsrepro.models.build import build_detector, control_widths
 from rsrepro.models.detector import Detector, Targets, place
@@ -41,7 +40,7 @@ from rsrepro.workspace import Workspace
 
 TRIAL_IMAGES = 2  # Batch norm on a pooled map needs more than one.
 STEP_IN_FORWARD_PASSES = 3  # A backward pass does twice the arithmetic of a forward one.
-HEAP_OVER_TENSORS = 1.5  # Freed blocks stay in the heap, and not every later tensor fits in one.
+HEAP_OVER_FIRST_STEP = 1.3  # Freed blocks stay in the heap, and not every later tensor fits in one.
 WORKING_COPIES = 3  # Of the weights: a step's new gradients, the optimizer's temporaries, and the last EMA to save.
 
 # Between them, the GPU's two models use every kernel. A CPU's trial is small, so that it takes seconds.
@@ -73,58 +72,47 @@ def try_training(device: torch.device, amp: bool) -> Iterator[str]:
             yield f"Triton's kernel for {kernel} {outcome}"
     for model in models:
         yield from _try_paths(model, Recipe(batch=batch, imgsz=imgsz, amp=amp), device)
-        gc.collect()  # A small card has no room for one model's graph beside the next model.
-        torch.cuda.empty_cache()
+        free_memory()  # A small card has no room for one model's graph beside the next model.
 
 
-def observe(workspace: Workspace, spec: RunSpec, split: SplitInfo) -> Observed:
-    """Smoke-test a model, and return what its code reads and, for a control, its widths."""
+def observe(workspace: Workspace, spec: RunSpec, split: SplitInfo) -> tuple[Observed, ModelProfile]:
+    """Do what `try_model` does, and also find what the model's code reads and, for a control, its widths."""
     with recording(workspace, spec.model) as reads:
         model = spec.model.model_copy(update={"observed": None})
         widths = control_widths(model, len(split.classes), spec.recipe)
         found = Observed(widths=widths, fork=model.fork and observe_fork(model, spec.recipe), by=builder_digest())
-        detector = _try_a_step(workspace, spec, model.model_copy(update={"observed": found}), split)
+        detector, profile = _try_on_cpu(workspace, model.model_copy(update={"observed": found}), spec.recipe, split)
     more = {"files": reads.files, "variables": reads.variables, "params": count_params(detector)}
-    return found.model_copy(update=more | {"is_scheduled": bool(epoch_methods(detector))})
+    return found.model_copy(update=more | {"is_scheduled": bool(epoch_methods(detector))}), profile
 
 
-def smoke_test(workspace: Workspace, spec: RunSpec, split: SplitInfo) -> None:
-    """Train and validate on one batch, so that a fault in the user's code is a UserError with its file and line."""
-    with replaying(workspace, spec.model):
-        _try_a_step(workspace, spec, spec.model, split)
+def try_model(workspace: Workspace, spec: RunSpec, split: SplitInfo) -> ModelProfile:
+    """Train and validate on two images on the CPU, and roughly estimate a whole batch's time and memory from them.
 
-
-def profile_model(workspace: Workspace, spec: RunSpec, split: SplitInfo, device: torch.device) -> ModelProfile:
-    """Measure the peak memory of a training step and of a validation batch, and a step's time.
-
-    A GPU takes a whole batch. A CPU takes two images, which is quick and cannot exhaust it, and the figures are scaled.
+    A fault in the user's code is raised as a UserError with its file and line.
     """
-    recipe, on_gpu = spec.recipe, device.type == "cuda"
-    count = recipe.batch if on_gpu else TRIAL_IMAGES
     with replaying(workspace, spec.model):
-        detector = place(build_detector(spec.model, len(split.classes), recipe), device)
-    weight_bytes = sum(tensor.nbytes for tensor in detector.state_dict().values())
-    batch = _batch_like(spec, split, count, device)
+        return _try_on_cpu(workspace, spec.model, spec.recipe, split)[1]
+
+
+def profile_on_gpu(workspace: Workspace, spec: RunSpec, split: SplitInfo, device: torch.device) -> ModelProfile:
+    """Measure the peak memory of a whole training batch and of a validation batch, and a step's time."""
+    with replaying(workspace, spec.model):
+        detector = place(build_detector(spec.model, len(split.classes), spec.recipe), device)
+    batch = _batch_like(split, spec.recipe.batch, spec.recipe.imgsz, device)
     seconds: list[float] = []
-    with torch.autocast(device.type, torch.float16, recipe.amp):
-        # Gradients do not grow with the batch, and are counted below.
-        training_bytes = _peak_bytes(lambda: _train_step(detector, *batch), device) - weight_bytes
-        if on_gpu:
-            _validate(detector, *batch)  # A kernel is loaded when it is first used, which is not to be timed.
+    with torch.autocast(device.type, torch.float16, spec.recipe.amp):
+        # Gradients do not grow with the batch, and `_profile` counts them.
+        training_bytes = _peak_bytes(lambda: _train_step(detector, *batch), device) - _weight_bytes(detector)
+        _validate(detector, *batch)  # A kernel is loaded when it is first used, which is not to be timed.
         # A validation batch is twice a training batch.
         validation_bytes = 2 * _peak_bytes(lambda: seconds.append(_validate(detector, *batch)), device)
-    scale = recipe.batch / count
-    activation_bytes = max(training_bytes, validation_bytes) * scale * (1 if on_gpu else HEAP_OVER_TENSORS)
-    return ModelProfile(
-        step_seconds=max(seconds[0], 0.001) * STEP_IN_FORWARD_PASSES * scale,  # On Windows the CPU's clock is coarse.
-        step_bytes=int(activation_bytes) + WORKING_COPIES * weight_bytes,
-        weight_bytes=weight_bytes,
-    )
+    return _profile(detector, seconds[0], max(training_bytes, validation_bytes))
 
 
 def profile_loader(workspace: Workspace, spec: RunSpec, resources: Resources) -> float:
     """Return the seconds that one loader takes for a real batch."""
-    split = take_fraction(load_split(workspace, spec.split_id), spec.recipe.fraction)
+    split = take_fraction(load_split(workspace, spec.split_id), spec.recipe.fraction, spec.recipe.train_fraction)
     folder = resources.cache_folder or workspace.cache
     batches = Batches(split, spec.recipe, spec.seed, folder, resources.threads, resources.cache_bytes)
     index = next(batches.indices())
@@ -155,22 +143,44 @@ def synthetic_batch(
     return images, Targets(*(part.to(device) for part in targets))
 
 
-def _try_a_step(workspace: Workspace, spec: RunSpec, model: ModelSpec, split: SplitInfo) -> Detector:
-    detector = build_detector(model, len(split.classes), spec.recipe)
+def _try_on_cpu(
+    workspace: Workspace, model: ModelSpec, recipe: Recipe, split: SplitInfo
+) -> tuple[Detector, ModelProfile]:
+    detector = build_detector(model, len(split.classes), recipe)
     load_pretrained(workspace, model, detector)
-    images, targets = _batch_like(spec, split, TRIAL_IMAGES, torch.device("cpu"))
+    images, targets = _batch_like(split, TRIAL_IMAGES, recipe.imgsz, torch.device("cpu"))
     with checked(model, "fails in a training step"):
         detector.begin_epoch(0)
-        set_epoch(detector, 0, spec.recipe.epochs)
-        _train_step(place(detector, images.device), images, targets)
+        set_epoch(detector, 0, recipe.epochs)
+        place(detector, images.device)
+        free_memory()  # Or the step would reuse memory that the process already has.
+        before = psutil.Process().memory_info().rss
+        loss = _training_loss(detector, images, targets)
+        activation_bytes = max(psutil.Process().memory_info().rss - before, 0)
+        loss.backward()
+    with checked(model, "fails in validation"):
+        seconds = _validate(detector, images, targets)
     with checked(model, "fails in validation, on an image that is not square and has no object"):
         _validate(detector, pad(images[:1], (0, 32)), Targets(*(part[:0] for part in targets)))
     with checked(model, "fails in a later epoch"):
-        for epoch in range(1, spec.recipe.epochs):
-            set_epoch(detector, epoch, spec.recipe.epochs)
+        for epoch in range(1, recipe.epochs) if epoch_methods(detector) else ():
+            set_epoch(detector, epoch, recipe.epochs)
     with checked(model, "cannot be merged for deployment"):
         fused(detector)
-    return detector
+    scale = recipe.batch / TRIAL_IMAGES
+    return detector, _profile(detector, seconds * scale, activation_bytes * scale * HEAP_OVER_FIRST_STEP)
+
+
+def _profile(detector: Detector, forward_seconds: float, activation_bytes: float) -> ModelProfile:
+    return ModelProfile(
+        step_seconds=max(forward_seconds, 0.001) * STEP_IN_FORWARD_PASSES,  # On Windows the CPU's clock is coarse.
+        step_bytes=int(activation_bytes) + WORKING_COPIES * _weight_bytes(detector),
+        weight_bytes=_weight_bytes(detector),
+    )
+
+
+def _weight_bytes(detector: Detector) -> int:
+    return sum(tensor.nbytes for tensor in detector.state_dict().values())
 
 
 def _try_paths(model: str, recipe: Recipe, device: torch.device) -> Iterator[str]:
@@ -214,14 +224,18 @@ def _images_a_second(trainer: Trainer, images: Tensor, targets: Targets) -> floa
     return steps * len(images) / seconds
 
 
-def _batch_like(spec: RunSpec, split: SplitInfo, count: int, device: torch.device) -> tuple[Tensor, Targets]:
+def _batch_like(split: SplitInfo, count: int, imgsz: int, device: torch.device) -> tuple[Tensor, Targets]:
     """Make a batch as crowded as the split's mosaics can be, since the assigner's memory grows with the objects."""
     objects = max(4 * sum(split.train_objects) // split.train_images, split.most_objects or 1)
-    return synthetic_batch(count, spec.recipe.imgsz, objects, len(split.classes), split.oriented, device)
+    return synthetic_batch(count, imgsz, objects, len(split.classes), split.oriented, device)
+
+
+def _training_loss(detector: Detector, images: Tensor, targets: Targets) -> Tensor:
+    return detector.train().loss(detector(images), targets, (images.shape[2], images.shape[3])).sum()
 
 
 def _train_step(detector: Detector, images: Tensor, targets: Targets) -> None:
-    loss = detector.train().loss(detector(images), targets, (images.shape[2], images.shape[3])).sum()
+    loss = _training_loss(detector, images, targets)
     with torch.autocast(images.device.type, enabled=False):
         loss.backward()
 
@@ -246,15 +260,8 @@ def clock(device: torch.device) -> float:
 
 
 def _peak_bytes(work: Callable[[], object], device: torch.device) -> int:
-    """Do the work, and return the most that torch's allocator held for it at any moment."""
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
-        work()
-        return torch.cuda.max_memory_allocated(device) - before
-    os.environ["KINETO_LOG_LEVEL"] = "6"  # At the 5 that Ultralytics sets, the profiler prints each start and stop.
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        work()
-    changes = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    changes.sort(key=lambda event: event.start_ns())
-    return max(accumulate((event.nbytes() for event in changes), initial=0))
+    """Do the work, and return the most that torch's allocator held for it on the GPU at any moment."""
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    work()
+    return torch.cuda.max_memory_allocated(device) - before

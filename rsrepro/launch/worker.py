@@ -6,6 +6,7 @@ gone, even if by kill -9, and the worker goes with it.
 
 import atexit
 import ctypes
+import gc
 import importlib
 import logging
 import os
@@ -89,7 +90,7 @@ def serve() -> None:
                 channel.answer("refused", message)
             else:
                 channel.answer("raised", traceback.format_exc())
-        release_freed_memory()
+        _trim_heap()
 
 
 def send(pipe: BinaryIO, message: object) -> None:
@@ -105,7 +106,16 @@ def keep_freed_memory() -> None:
         mallopt(M_TRIM_THRESHOLD, -1)
 
 
-def release_freed_memory() -> None:
+def free_memory() -> None:
+    """Give back all the memory that is no longer in use, on the host and on the GPU."""
+    import torch
+
+    gc.collect()
+    _trim_heap()
+    torch.cuda.empty_cache()
+
+
+def _trim_heap() -> None:
     """Give back what a finished task freed, or an idle worker would hold its peak while another needs it."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

@@ -119,7 +119,8 @@ def plan_workload(
         jobs, advice = within_shared_memory(jobs, needs.batch_bytes)
         return Workload(runs, jobs, needs, states, advice)
 
-    job_bytes = needs.process_bytes + states[-1] + _working_bytes(list(needs.models.values()))
+    # This is rough. If memory runs out, the scheduler tries the runs again in smaller cohorts.
+    job_bytes = needs.process_bytes + states[-1] + needs.step_bytes
     jobs = cpu_jobs(options, cores, fitting_in_memory=memory_bytes // job_bytes)
     jobs, advice = within_shared_memory(jobs, needs.batch_bytes)
     days = longest_share(runs, len(jobs)) / options.threads / DAY_SECONDS
@@ -162,7 +163,7 @@ def cost_left(runs: Iterable[PendingRun]) -> float:
 
 
 def longest_share(runs: Sequence[PendingRun], jobs: int) -> float:
-    """Compute the cost that falls to the busiest job. One run cannot be shared out."""
+    """Compute the cost of the busiest job. That is at least the costliest run's, since one job trains a whole run."""
     return max([cost_left(runs) / jobs, *(run.cost_left for run in runs)])
 
 
@@ -215,16 +216,6 @@ def gpu_jobs(
         )
 
     return [job_on(device) for turn in range(max(jobs.values())) for device in jobs if turn < jobs[device]]
-
-
-def _working_bytes(models: Sequence[ModelProfile]) -> int:
-    """Estimate the most that a job on a CPU holds beside its runs' state: a step, or a checkpoint that is resumed.
-
-    A worker keeps its freed memory, and one model's huge weights do not fit in the gaps that another's step leaves.
-    """
-    heaviest_bytes = max((model.weight_bytes for model in models), default=0)
-    steps = (model.step_bytes + STATE_COPIES * (heaviest_bytes - model.weight_bytes) for model in models)
-    return max([STATE_COPIES * heaviest_bytes, *steps])
 
 
 def _loaders(needs: ResourceEstimate, cores: int, memory_bytes: int) -> int:

@@ -149,7 +149,7 @@ def raising(error):
 )
 def test_models_that_cannot_be_sized_get_one_job_and_one_lane(machine, tmp_path, monkeypatch, estimate, cause):
     monkeypatch.setattr("rsrepro.launch.launcher.usable_cores", lambda: 32)
-    monkeypatch.setattr(trials, "profile_model", raising(torch.OutOfMemoryError()))
+    monkeypatch.setattr(trials, "try_model", raising(torch.OutOfMemoryError()))
     launcher, notes = machine(T4, others={tasks.estimate_resources: estimate})
     workspace = make_workspace(tmp_path / "work")
     request = ask(workspace, "ffr", ablation=True)
@@ -190,6 +190,8 @@ def test_speeds_are_measured_on_a_card_that_still_works(machine, tmp_path, monke
     workspace = make_workspace(tmp_path / "work")
     request = ask(workspace, "ffr", ablation=True)
     launcher.train(request, statuses(workspace, request.run_specs()))
+    monkeypatch.setattr(Scheduler, "run", lambda scheduler, stop: None)  # A screen's next round loses no card.
+    launcher.train(request, statuses(workspace, request.run_specs()))
     launcher.measure(request)
     assert measured == ["cuda:1"]
 
@@ -206,7 +208,7 @@ def test_speeds_are_measured_on_a_card_that_still_works(machine, tmp_path, monke
         ),
     ],
 )
-def test_doctor_says_what_to_mend_where_pytorch_cannot_train(machine, tmp_path, setup, options, finding):
+def test_doctor_says_what_to_fix_where_pytorch_cannot_train(machine, tmp_path, setup, options, finding):
     machine(NO_KERNEL, **setup)
     code, output = rsrepro("doctor", *options, "--workspace", tmp_path / "work")
     assert (code, "FIX" in output, finding in output) == (1, True, True), output

@@ -1,3 +1,5 @@
+import re
+from datetime import timedelta
 from itertools import product
 from types import SimpleNamespace
 
@@ -8,70 +10,78 @@ from rsrepro.launch import tasks
 from rsrepro.launch.options import LaunchOptions
 from rsrepro.launch.workload import ModelProfile, ResourceEstimate, plan_workload
 from rsrepro.runs.requests import statuses
+from rsrepro.studies.recipe import parse_settings
 from rsrepro.training.job import Resources
 from tests.cli.invoking import rsrepro
 from tests.launch.processes import checkpoints, states
 from tests.reports.fabricate import add_split, ask, make_workspace
 
+CORES = 8
+
 
 @pytest.fixture
-def advice(tmp_path):
+def plan(tmp_path):
+    """Give a function that plans an ablation on a large dataset, for models and a machine of its choosing."""
     workspace = make_workspace(tmp_path)
     add_split(workspace, "dior", train_images=16_400)
-    request = ask(workspace, "ffr", ablation=True)
-    runs = statuses(workspace, request.run_specs())
 
-    def advise(step_seconds, gpus=None, memory_bytes=10**11, weight_bytes=12 * 10**6):
-        needs = ResourceEstimate(
-            {run.spec.variant_id: ModelProfile(step_seconds, 3 * 10**9, weight_bytes) for run in runs}
-        )
-        return " ".join(plan_workload(request, runs, needs, LaunchOptions(), gpus or {}, 8, memory_bytes).advice)
+    def planned(step_seconds=0.01, step_gb=3, weights_gb=0.012, memory_gb=100, gpus=None, threads=1, **choices):
+        request = ask(workspace, "ffr", ablation=True, **choices)
+        runs = statuses(workspace, request.run_specs())
+        profile = ModelProfile(step_seconds, int(step_gb * 1e9), int(weights_gb * 1e9))
+        needs = ResourceEstimate({run.spec.variant_id: profile for run in runs})
+        options = LaunchOptions(threads=threads)
+        return plan_workload(request, runs, needs, options, gpus or {}, CORES, memory_gb * 10**9)
 
-    return advise
-
-
-def test_days_on_a_cpu_are_announced_with_a_quick_trial(advice):
-    assert "119 days" in advice(step_seconds=10)  # 40 runs of 150 × 1,367 steps on 8 cores.
-    assert "--set fraction=0.03" in advice(step_seconds=10)
-    assert not advice(step_seconds=0.01)
-    assert not advice(step_seconds=10, gpus={"cuda:0": 24 * 10**9})
+    return planned
 
 
-def test_cores_that_memory_leaves_idle_are_announced(advice):
-    assert "memory allows 2 of them. --threads 4" in advice(step_seconds=0.01, memory_bytes=10**10)
+def test_days_on_a_cpu_are_announced_with_a_trial_that_is_quick(plan):
+    slow = plan(step_seconds=10)
+    (advice,) = slow.advice
+    steps_a_core = sum(run.total_steps for run in slow.runs) / CORES
+    assert f"roughly {timedelta(seconds=10 * steps_a_core) / timedelta(days=1):.0f} days" in advice
+    trial = parse_settings(re.findall(r"--set (\S+)", advice))
+    assert not plan(step_seconds=10, settings=trial, seeds=2).advice
+    assert not plan(step_seconds=0.01).advice
+    assert not plan(step_seconds=10, gpus={"cuda:0": 24 * 10**9}).advice
 
 
-def test_a_model_with_huge_weights_is_planned_by_its_peak(advice):
-    # Each of the eight rows holds six copies of its weights, and resuming one holds six more.
-    assert "needs about 33.0 GB" in advice(step_seconds=0.01, weight_bytes=6 * 10**8)
+@pytest.mark.parametrize("memory_gb", [4, 10, 20, 100])
+def test_cpu_jobs_fit_in_memory_and_use_most_of_it_or_every_core(plan, memory_gb):
+    jobs = len(plan(step_gb=3, memory_gb=memory_gb).jobs)
+    assert 3 * jobs <= memory_gb
+    assert jobs == CORES or 3 * jobs > memory_gb / 2
 
 
-def test_huge_weights_beside_another_models_large_step_are_planned_for_both(tmp_path):
-    """The profiles are those of Faster R-CNN and FFCA-YOLO. In one cohort, the two do not reuse each other's memory."""
-    workspace = make_workspace(tmp_path, "nwpu")
-    request = ask(workspace, "ffr", ablation=True, seeds=2, models=["yolov8n", "ffr-yolo"])
-    runs = statuses(workspace, request.run_specs())
-    heavy, wide = ModelProfile(1, 4_300 * 10**6, 547 * 10**6), ModelProfile(1, 4_430 * 10**6, 29 * 10**6)
-
-    def jobs(*profiles):
-        needs = ResourceEstimate(dict(zip({run.spec.variant_id for run in runs}, profiles, strict=False)))
-        return len(plan_workload(request, runs, needs, LaunchOptions(), {}, 2, 18 * 10**9).jobs)
-
-    assert [jobs(heavy), jobs(wide), jobs(heavy, wide)] == [2, 2, 1]
+def test_the_threads_that_are_advised_put_idle_cores_to_use(plan):
+    (advice,) = plan(memory_gb=10).advice
+    followed = plan(memory_gb=10, threads=int(re.search(r"--threads (\d+)", advice)[1]))
+    assert sum(job.threads for job in followed.jobs) == CORES
+    assert not followed.advice
 
 
-@pytest.mark.parametrize(("device", "slow_steps"), [("cpu", 0), ("cuda:0", 3)])
-def test_start_up_is_not_timed(tmp_path, monkeypatch, device, slow_steps):
+def test_a_cohorts_weights_take_room_too(plan):
+    assert len(plan(weights_gb=0.6).jobs) < len(plan(weights_gb=0.012).jobs)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda:0"])
+def test_a_slow_start_does_not_lengthen_the_time_left(tmp_path, monkeypatch, device):
     workspace = make_workspace(tmp_path)
     add_split(workspace, "dior")
     specs = ask(workspace, "ffr", ablation=True).run_specs()[:2]
     clock, timed = SimpleNamespace(now=0.0, monotonic=lambda: clock.now), []
 
     def train_cohort(workspace, specs, resources, should_stop, on_step):
-        """Resume at step 5. Loading, the wait for the loaders and capturing graphs take 100 s, and a step 1 s."""
-        for taken, spec in product(range(10), specs):
-            clock.now += 100 if taken <= slow_steps or (taken, spec) == (1, specs[0]) else 1
-            on_step(spec.id, 5 + taken, 100, None)
+        """Resume at step 5. A step takes 1 s, but each kind of start-up takes minutes."""
+        for spec in specs:
+            clock.now += 100  # Building the model and reading its checkpoint.
+            on_step(spec.id, 5, 100, None)
+        clock.now += 100  # Waiting for the first batch.
+        for step, spec in product(range(6, 26), specs):
+            captures_a_graph = device != "cpu" and step in (6, 7)
+            clock.now += 100 if captures_a_graph else 1
+            on_step(spec.id, step, 100, None)
         return {}
 
     monkeypatch.setattr(tasks, "time", clock)
@@ -80,6 +90,7 @@ def test_start_up_is_not_timed(tmp_path, monkeypatch, device, slow_steps):
     channel = SimpleNamespace(should_stop=None, report=lambda progress, seconds: timed.append(seconds))
     tasks.train(channel, workspace, specs, Resources(device))
     assert set(timed) == {None, 1}
+    assert timed.count(1) >= 30  # Most of the 40 steps.
 
 
 def test_a_dry_run_lists_and_estimates_but_keeps_nothing(workspace, monkeypatch, tmp_path):
