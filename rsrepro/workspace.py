@@ -14,7 +14,7 @@ FORMAT_VERSION = 3
 DEFAULT_WORKSPACE = Path("rsrepro-work")
 WORKSPACE_VARIABLE = "RSREPRO_WORKSPACE"
 _VERSION_FILE = "format-version"
-_MOST_IN_USE = 16
+_MOST_IN_USE = 16  # A long Python session releases the workspace that it used longest ago.
 
 _in_use: dict[tuple[int, int], int] = {}  # An open descriptor of each workspace's version file, by device and inode.
 
@@ -39,11 +39,11 @@ class Workspace:
     studies = _Folder()  # The study files that `compare` writes.
     requests = _Folder()
     runs = _Folder()
-    scenes = _Folder()  # The few validation images that figures show.
+    scenes = _Folder()  # The examples, which are the few validation images that figures show.
     code = _Folder()  # The marks of the code that may be run, and copies to read of other code.
     weights = _Folder()  # Pretrained weights, each file named by its SHA-256.
     reads = _Folder()  # The files and variables that users' code has read, each named by its SHA-256.
-    datasets = _Folder()  # Downloads, unpacked archives, tiles and the demo's scenes.
+    datasets = _Folder()  # Downloads, unpacked archives, tiles and the demo's images.
     report = _Folder()
     exports = _Folder()
     predictions = _Folder()
@@ -53,7 +53,7 @@ class Workspace:
 
     @classmethod
     def open(cls, root: Path | str, *, create: bool = False, migrate: bool = True) -> "Workspace":
-        """Check the folder's format, and raise its number if that is an earlier one.
+        """Check the folder's format version, and update that number if it is an earlier one.
 
         Args:
             root: The workspace's folder.
@@ -117,7 +117,10 @@ def default_workspace() -> Path:
 
 
 def _use(root: Path, *, alone: bool = False) -> bool:
-    """Hold a shared lock, or with `alone` try for the only one, until this process ends. `clean` heeds them."""
+    """Mark the workspace as in use until this process ends, with a shared lock.
+
+    With `alone`, try for an exclusive lock instead, and return False if another process uses the workspace.
+    """
     if sys.platform != "win32":  # Windows does not let a file that is in use be deleted.
         import fcntl
 
@@ -137,7 +140,7 @@ def _use(root: Path, *, alone: bool = False) -> bool:
 
 
 def _in_another_process(root: Path) -> Workspace:
-    """Give a worker or a Slurm job its workspace, which it uses even after its command has ended."""
+    """Unpickle a workspace and mark it as in use, since a Slurm job outlives the command that submitted it."""
     _use(root)
     return Workspace(root)
 

@@ -48,7 +48,7 @@ class Monitor(Observer):
 
     Args:
         workspace: Where the runs' states and scores are read.
-        request: What is trained, if no launcher will say so through `on_start`.
+        request: What is trained. A launcher replaces it through `on_start`.
         lists_runs: Begin with the recipe and every run, as a dry run does.
     """
 
@@ -147,11 +147,11 @@ def train_here(workspace: Workspace, request: Request, options: LaunchOptions) -
 
 def dry_run(workspace: Workspace, request: Request, options: LaunchOptions) -> None:
     """List the runs, and estimate their time and disk."""
-    with Monitor(workspace, lists_runs=True) as monitor:
+    with Monitor(workspace, request, lists_runs=True) as monitor:
         estimate = api.estimate(request, options=options, observer=monitor, workspace=workspace.root)
     from rsrepro.reports.power import what_it_can_find
 
-    for sentence in what_it_can_find(workspace, getattr(monitor, "request", request)):
+    for sentence in what_it_can_find(workspace, monitor.request):
         console.print(sentence)
     if not estimate:
         return

@@ -35,7 +35,7 @@ _URGENCY = ("failed", "damaged", "diverged", "running", "pending")
 _SENTENCES: dict["MergeStatus", tuple[str, bool]] = {
     "added": ("Added {}.", False),
     "checkpoint added": ("Added the checkpoints of {}, which the training command will continue.", False),
-    "mended": ("Mended the damaged local files of {}:", True),
+    "mended": ("Repaired the damaged local files of {}:", True),
     "replaced": ("Replaced the damaged local copy of {} with one trained separately, whose scores may differ:", True),
     "same": ("Kept the local copy of {} that both have, with the same result.", False),
     "different": ("Kept the local copy of {} that both have, trained separately:", True),

@@ -28,13 +28,19 @@ Which of two changes to a tiny detector really helps? Each row is trained with {
   P2 head       adds a finer map to predict from. It has a reason to help: the cars are 5 px long
                 in the network's input, which is less than one 8 px cell of the baseline's only map.
   SE attention  reweights channels by the whole image. It has no such reason: nothing about an
-                object here depends on the rest of its scene.
-The scenes are generated. They show how rsrepro works, and say nothing about real imagery.
+                object here depends on the rest of its image.
+The images are generated. They show how rsrepro works, and say nothing about real imagery.
 """
 
 
 def _option(name: str, metavar: str, description: str) -> Any:
     return typer.Option(name, metavar=metavar, help=description)
+
+
+_Study = Annotated[str, typer.Option("--study", "--paper", metavar="STUDY", help="A study file, or ffr or haf.")]
+_Datasets = Annotated[
+    list[str] | None, _option("--dataset", "SPLIT", "Repeatable. Default: the study's datasets that have a split.")
+]
 
 
 class TrainingCommand(TyperCommand):
@@ -51,26 +57,18 @@ class TrainingCommand(TyperCommand):
 def _plan_study(
     *,
     ablation: bool,
-    paper: Annotated[str, typer.Option("--study", "--paper", metavar="STUDY", help="A study file, or ffr or haf.")],
+    study: _Study,
     tables: Annotated[list[str] | None, _option("--table", "TABLE", "Fill only this table. Repeatable.")] = None,
-    datasets: Annotated[
-        list[str] | None, _option("--dataset", "SPLIT", "Repeatable. Default: the study's datasets that have a split.")
-    ] = None,
+    datasets: _Datasets = None,
     models: Annotated[list[str] | None, _option("--model", "NAME", "Train only this model. Repeatable.")] = None,
     **shared: Any,
 ) -> "Request":
     return api.plan(
-        paper, ablation=ablation, tables=tables or (), datasets=datasets or (), models=models or (), **shared
+        study, ablation=ablation, tables=tables or (), datasets=datasets or (), models=models or (), **shared
     )
 
 
-def _plan_screen(
-    study: Annotated[str, typer.Option("--study", "--paper", metavar="STUDY", help="A study file, or ffr or haf.")],
-    datasets: Annotated[
-        list[str] | None, _option("--dataset", "SPLIT", "Repeatable. Default: the study's datasets that have a split.")
-    ] = None,
-    **shared: Any,
-) -> "Request":
+def _plan_screen(study: _Study, datasets: _Datasets = None, **shared: Any) -> "Request":
     return api.plan_screen(study, datasets=datasets or (), **shared)
 
 
@@ -208,13 +206,13 @@ compare = _command(_plan_comparison, "Train models beside a baseline, with no st
 
 
 def demo(devices: DevicesOption = None, workspace: WorkspaceOption = DEFAULT_WORKSPACE) -> None:
-    """Test two changes to a tiny detector on generated scenes, in minutes."""
+    """Test two changes to a tiny detector on generated images, in minutes."""
     from rsrepro.cli import display
 
     console.print(_DEMO_QUESTION.format(seeds=api.DEMO_SEEDS))
     request = api.plan_demo(workspace=workspace)
     (split,) = request.splits.values()
-    console.print(f"Drew {split.train_images} scenes for training and {split.val_images} for validation.\n")
+    console.print(f"Drew {split.train_images} images for training and {split.val_images} for validation.\n")
     display.train_here(Workspace.open(workspace), request, LaunchOptions(devices=devices or (), workers=0))
     _show_report(request, workspace)
     console.print(f"\nTo test a change of your own, start from a copy of {request.paper}")

@@ -186,7 +186,7 @@ class Scheduler:
         return replace(job.resources, gpu_bytes=_gpu_bytes(jobs), uncapturable=dict(self._uncapturable))
 
     def _is_free(self, run: PendingRun, timeout_seconds: float = 0.0) -> bool:
-        """Tell whether the run is ours to train. If not, set it aside or count it as ended."""
+        """Tell whether we may train the run. If another command has it, watch it, and if it is final, report that."""
         folder = self._folder(run)
         state = folder.state(timeout_seconds)
         if state in FINAL_STATES:
@@ -247,7 +247,7 @@ class Scheduler:
     def _drop(self, job: _Job, error: str) -> None:
         """Go on without a job that cannot use its card, and would otherwise fail one run after another.
 
-        The card is given up only with its last job, since one in exclusive mode refuses all processes but the first.
+        The card is dropped only with its last job, since a card in exclusive mode still works for one process.
         """
         for run in job.cohort:
             self._queue.put_back(run)

@@ -1,6 +1,5 @@
 """Score a run as it ends, and keep what a report needs besides its scores, so that reports need no detections."""
 
-import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -14,8 +13,9 @@ from rsrepro.metrics.detections import UNREADABLE_ARRAYS, Detections, Labels
 from rsrepro.metrics.error_kinds import lost_map50
 from rsrepro.metrics.matching import Matching
 from rsrepro.metrics.scores import SIZE_PRESETS, ScoredSubset, Scores, ScoringProtocol, size_metric
-from rsrepro.metrics.scoring import RULES, accuracy, compare, further_score, score_source_images, summarise
+from rsrepro.metrics.scoring import RULES, compare, further_score, score_source_images, summarise
 from rsrepro.runs.folder import Analysis, RunFolder, Supplement, supplement_name
+from rsrepro.runs.old_formats import give_stored_scores
 from rsrepro.runs.pretraining import seen_images
 from rsrepro.splits.scenes import class_scenes, objects_by_scene
 from rsrepro.splits.split import Split, take_fraction
@@ -55,8 +55,8 @@ def store_scores(
                 class_scenes=class_scenes(objects_by_scene(split, subset)),
             )
             folder.write(supplement_name(protocol, subset), supplement)
-            if on_scenes := score_source_images(found, samples, num_classes, protocol):
-                whole[subset][protocol] = on_scenes
+            if on_sources := score_source_images(found, samples, num_classes, protocol):
+                whole[subset][protocol] = on_sources
     return {"scores": scores["val"], "test_scores": scores["test"], "whole_scene_scores": dict(whole)}
 
 
@@ -101,7 +101,7 @@ class Analyses:
         subset: ScoredSubset,
         metrics: Sequence[str],
     ) -> Supplement:
-        """Add `metrics` to a supplement, and what else it lacks, as far as labels and detections allow."""
+        """Add `metrics` and any missing counts to a supplement. What needs absent labels or detections is left out."""
         split = self._split(spec)
         if split is None or subset not in split.subsets:
             return supplement
@@ -119,7 +119,7 @@ class Analyses:
     def detections_match(
         self, folder: RunFolder, spec: RunSpec, protocol: ScoringProtocol, subset: ScoredSubset = "val"
     ) -> bool | None:
-        """Say whether the stored detections give the result's scores, or None without labels. Nothing is written."""
+        """Say whether the stored detections are those that were scored. Without the labels, return None."""
         split = self._split(spec)
         return None if split is None else stored_detections(folder, split, protocol, subset) is not None
 
@@ -137,19 +137,16 @@ def stored_detections(
     folder: RunFolder, split: Split, protocol: ScoringProtocol, subset: ScoredSubset
 ) -> Detections | None:
     """Read a run's stored detections, unless they are missing, damaged, or not those that its result was scored on."""
+    path, result = folder.detections(protocol, subset), folder.result()
+    if result is None or (scores := result.scores_on(subset).get(protocol)) is None:
+        return None
     try:
-        detections = Detections.load(folder.detections(protocol, subset))
+        detections = Detections.load(path)
     except UNREADABLE_ARRAYS:
         return None
-    result = folder.result()
-    if result is None or (stored := result.scores_on(subset).get(protocol)) is None:
-        return None
-    samples = split.subsets[subset]
-    labels = Labels.of(samples)
-    if detections.geometry is not labels.geometry or detections.image_index.max(initial=0) >= len(samples):
-        return None
-    ours = accuracy(detections, labels, RULES[protocol])
-    return detections if all(math.isclose(value, getattr(stored, key), abs_tol=1e-9) for key, value in ours) else None
+    if result.files:
+        return detections if result.lists(path) else None
+    return detections if give_stored_scores(detections, split.subsets[subset], scores, protocol) else None
 
 
 def _stored_matching(

@@ -1,4 +1,4 @@
-"""Find what a workspace no longer needs, and remove it so that a kill at any moment leaves the workspace whole."""
+"""Find what a workspace no longer needs, and remove it so that a kill at any moment leaves the workspace intact."""
 
 import os
 import re
@@ -48,7 +48,7 @@ def plan_cleaning(workspace: Workspace, used: Collection[str] | None, loses_weig
     stripped = [folder for folder in final if loses_weights(folder.id) and folder.cost()]
     # These two are small, and cannot be made again: which files `predict` may replace, and studies as last read.
     cache = [path for path in workspace.cache.glob("*") if path.name not in ("written", "studies")]
-    checkpoints = [path for folder in final for path in (folder.checkpoint, folder.record_path("progress"))]
+    checkpoints = [path for folder in final for path in folder.unfinished_files()]
     gone = {workspace.cache, *(folder.path for folder in unused)}
     return Cleaning(
         cache=_sizes(cache),
@@ -64,7 +64,7 @@ def remove(workspace: Workspace, cleaning: Cleaning) -> None:
     if cleaning.runs:
         carry_tries(workspace, workspace)
     for path in cleaning.paths:
-        if path in cleaning.runs:  # A run must go all at once, or it would be left half whole.
+        if path in cleaning.runs:  # Rename it first, so that a kill cannot leave part of a run behind.
             path = path.rename(path.with_name(f".removing-{path.name}"))
         if path.is_dir() and not path.is_symlink():
             shutil.rmtree(path)

@@ -58,7 +58,7 @@ class Cost(Record):
 
     @property
     def all_timings(self) -> tuple[Timing, ...]:
-        """Return its timings. An older record has one, without its network's time, which left out second stages."""
+        """Return its timings. An older record gives one, whose `network_ms` is dropped: it left out second stages."""
         if self.timings or self.fps is None:
             return self.timings
         setup = describe_setup(self.device, self.precision, self.cpu)

@@ -4,20 +4,24 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
-from typing import Literal, get_args
+from typing import TYPE_CHECKING, Literal, get_args
 
+import safetensors
 from pydantic import Field
 
-from rsrepro.errors import summarise_error
+from rsrepro.errors import UserError, summarise_error
 from rsrepro.files import file_sha256, is_locked, try_lock
 from rsrepro.metrics.scores import PROTOCOLS, Accuracy, ErrorKind, ScoredSubset, Scores, ScoringProtocol
-from rsrepro.records import Record, RecordT, intact_json, read_checksummed, write_checksummed
+from rsrepro.records import Record, RecordT, arrays_checksum, intact_json, read_checksummed, write_checksummed
 from rsrepro.runs.cost import Cost
 from rsrepro.studies.request import RunSpec
 from rsrepro.workspace import Workspace
 
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
 LOCK_TIMEOUT_SECONDS = 0.25
-"""Checking whether a run is locked takes its lock for a moment, so whoever means to train it waits this long."""
+"""A process that wants to train a run waits this long for its lock, since `status` also takes it for a moment."""
 
 RunState = Literal["done", "diverged", "running", "pending", "failed", "damaged"]
 FINAL_STATES = ("done", "diverged")
@@ -30,6 +34,10 @@ _CHECKPOINT_OF: dict[ScoringProtocol, str] = {"paper": "best", "strict": "last"}
 
 LossTerms = tuple[float, ...]
 """Means over batches, in the order of `Result.loss_names`. Terms that only later epochs have are missing at the end."""
+
+
+class DamagedTensors(UserError):
+    """A file of tensors that cannot be read, or that does not match its checksum."""
 
 
 class Epoch(Record):
@@ -66,12 +74,16 @@ class Result(Record):
     loss_names: tuple[str, ...] = ("box", "class", "DFL")
     transferred_share: float | None = None  # Of its parameters, those that started from pretrained weights.
     test_scores: dict[ScoringProtocol, Scores] = Field(default_factory=dict)  # Empty without a test subset.
-    # For a tiled split: on the uncut scenes, once their tiles' detections are merged.
+    # For a tiled split: on the source images, once their tiles' detections are merged.
     whole_scene_scores: dict[ScoredSubset, dict[ScoringProtocol, Scores]] = Field(default_factory=dict)
     files: dict[str, str] = Field(default_factory=dict)  # The SHA-256 of its weights and detections, by file name.
 
     def scores_on(self, subset: ScoredSubset) -> dict[ScoringProtocol, Scores]:
         return self.test_scores if subset == "test" else self.scores
+
+    def lists(self, path: Path) -> bool:
+        """Tell whether a file of weights or detections is the very one that this result was made from."""
+        return file_sha256(path) == self.files.get(path.name)
 
     def loss_curves(self, subset: str) -> dict[str, list[float | None]]:
         """Return each term's "train" or "val" loss by epoch, or None. A term that is always 0 is left out."""
@@ -83,11 +95,11 @@ class Result(Record):
 class Analysis(Record):
     """What a report needs of one checkpoint on one subset, besides its scores. The detections can give it again."""
 
-    draws: str  # Names the bootstrap's draws. Only runs with the same name may be paired.
-    scenes: int  # How many there were to draw from.
+    draws: str  # An id of the bootstrap's draws. Only runs with the same draws may be paired.
+    scenes: int  # How many scenes the bootstrap drew from.
     map50: tuple[float, ...]  # In each draw.
     map50_95: tuple[float, ...]
-    lost_map50: dict[ErrorKind, float]  # What mending each kind of error alone would gain.
+    lost_map50: dict[ErrorKind, float]  # What fixing each kind of error alone would gain.
     # For each class that has objects, at IoU 0.5 and at the recalls 0, 0.01 ... 1.
     precision: tuple[tuple[float, ...] | None, ...]
     class_scenes: tuple[int, ...] = ()  # For each class, how many scenes hold an object of it.
@@ -97,7 +109,7 @@ class Supplement(Record):
     """Further figures of one checkpoint on one subset. A figure that is absent or None is not known."""
 
     scores: dict[str, float | None] = Field(default_factory=dict)  # Here None means that there was no such object.
-    class_scenes: tuple[float, ...] | None = None  # For each class, its scenes counted by their objects.
+    class_scenes: tuple[float, ...] | None = None  # For each class, the effective number of its scenes.
     seen_images: int | None = None  # The scored images that the run's pretrained weights were trained on.
 
 
@@ -159,6 +171,10 @@ class RunFolder:
         """List every file of an `Analysis` that a run can have. They are small, checksummed records."""
         return [self.record_path(f"{_prefix(protocol, subset)}-analysis") for protocol, subset in SCORINGS]
 
+    def unfinished_files(self) -> list[Path]:
+        """List the files that a run needs only until it is final."""
+        return [self.checkpoint, self.spare_checkpoint, self.record_path("progress")]
+
     def record_path(self, name: str) -> Path:
         return self.path / f"{name}.json"
 
@@ -209,9 +225,8 @@ class RunFolder:
 
     def begin(self, spec: RunSpec) -> None:
         """Start an attempt while holding the lock: keep the checkpoint, and clear the rest of earlier attempts."""
-        kept = (self.checkpoint, self.record_path("progress"))
         for path in self.path.glob("*"):
-            if path.suffix in (".partial", ".json", ".npz", ".safetensors") and path not in kept:
+            if path.suffix in (".partial", ".json", ".npz", ".safetensors") and path not in self.unfinished_files():
                 path.unlink()
         self.write("spec", spec)
 
@@ -226,12 +241,11 @@ class RunFolder:
         self.drop_checkpoint()
 
     def drop_checkpoint(self) -> None:
-        if self.spare_checkpoint.exists():  # A cloud drive's bin is to keep only empty files.
+        if self.spare_checkpoint.exists():  # Empty both first, or a cloud drive's bin would keep their content.
             for path in (self.checkpoint, self.spare_checkpoint):
                 path.write_bytes(b"")
-            self.spare_checkpoint.unlink()
-        self.checkpoint.unlink(missing_ok=True)
-        self.record_path("progress").unlink(missing_ok=True)
+        for path in self.unfinished_files():
+            path.unlink(missing_ok=True)
 
     def save_analysis(self, protocol: ScoringProtocol, subset: ScoredSubset, analysis: Analysis) -> None:
         self.write(f"{_prefix(protocol, subset)}-analysis", analysis)
@@ -248,6 +262,19 @@ class RunFolder:
     @property
     def _lock_path(self) -> Path:
         return self.path / "claim.lock"
+
+
+def read_tensors(path: Path) -> tuple[dict[str, "NDArray"], str]:
+    """Read a checkpoint or a file of weights, without torch. Return its arrays and its JSON note."""
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            arrays, header = {name: file.get_tensor(name) for name in file.offset_keys()}, file.metadata() or {}
+    except (TypeError, safetensors.SafetensorError) as error:  # NumPy lacks some of the format's types.
+        raise DamagedTensors(f"{path} is damaged: {error}") from error
+    note = header.get("note", "")
+    if header.get("sha256") != arrays_checksum(arrays, note):
+        raise DamagedTensors(f"{path} is damaged: its content does not match its checksum.")
+    return arrays, note
 
 
 def supplement_name(protocol: ScoringProtocol, subset: ScoredSubset) -> str:

@@ -6,18 +6,16 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-import safetensors
 from PIL import Image
 
 from rsrepro.errors import UserError
-from rsrepro.files import file_sha256
 from rsrepro.metrics.detections import UNREADABLE_ARRAYS
 from rsrepro.metrics.scores import PROTOCOLS
-from rsrepro.records import Record, arrays_checksum, arrays_sha256, read_checksummed
+from rsrepro.records import Record, read_checksummed
 from rsrepro.runs.analysis import Analyses
 from rsrepro.runs.examples import ExampleFolder
-from rsrepro.runs.folder import Analysis, Cost, Progress, Result, RunFolder
-from rsrepro.runs.old_formats import TensorFile, are_weights_intact
+from rsrepro.runs.folder import Analysis, Cost, DamagedTensors, Progress, Result, RunFolder, read_tensors
+from rsrepro.runs.old_formats import are_weights_intact
 from rsrepro.studies.request import RunSpec
 
 
@@ -28,11 +26,10 @@ def is_plain_file(path: Path) -> bool:
 
 def checkpoint_steps(folder: RunFolder) -> int | None:
     """Count the steps that the checkpoint has taken, or return None if it is missing, damaged or another run's."""
-    if tensors := _read_tensors(folder.checkpoint):
-        with suppress(ValueError, LookupError, TypeError):
-            note = json.loads(tensors.note)
-            steps = int(note["counters"]["steps"])
-            return steps if note.get("run_id") in (None, folder.id) else None
+    with suppress(OSError, DamagedTensors, ValueError, LookupError, TypeError):
+        note = json.loads(read_tensors(folder.checkpoint)[1])
+        steps = int(note["counters"]["steps"])
+        return steps if note.get("run_id") in (None, folder.id) else None
     return None
 
 
@@ -43,12 +40,12 @@ def damaged_files(
 
     def is_intact(path: Path) -> bool:
         if result.files:
-            return file_sha256(path) == result.files.get(path.name)
-        # This result lists no files, but its scores say much the same.
+            return result.lists(path)
+        # A result of format 1 lists no files.
         for protocol in PROTOCOLS:
             if path == folder.detections(protocol):
                 return _is_intact_archive(path) and analyses.detections_match(folder, spec, protocol) is not False
-        return are_weights_intact(path, folder, result, _read_tensors)
+        return are_weights_intact(path, folder, result)
 
     return [path for path in paths if not is_intact(path)]
 
@@ -82,16 +79,3 @@ def _is_intact_archive(path: Path) -> bool:
     with suppress(*UNREADABLE_ARRAYS), path.open("rb") as file:
         return bool(dict(np.lib.npyio.NpzFile(file)))  # Reading an array checks its CRC.
     return False
-
-
-def _read_tensors(path: Path) -> TensorFile | None:
-    try:
-        with safetensors.safe_open(path, "np") as file:
-            names, header = file.keys(), file.metadata() or {}
-            arrays = {name: file.get_tensor(name) for name in names}
-    except (OSError, TypeError, safetensors.SafetensorError):  # NumPy lacks some of the format's types.
-        return None
-    note = header.get("note", "")
-    if header.get("sha256") != arrays_checksum(arrays, note):
-        return None
-    return TensorFile(arrays_sha256(arrays), {name: array.shape for name, array in arrays.items()}, note)

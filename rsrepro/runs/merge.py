@@ -63,7 +63,7 @@ class Publication:
     requests: Mapping[str, SavedRequest]  # By the stem of each one's file.
     has_detections: Callable[[RunSpec], bool] = lambda spec: False
     has_weights: bool = False
-    shown: Callable[[RunSpec], RunSpec] = without_source  # What is told of a run.
+    shown: Callable[[RunSpec], RunSpec] = without_source  # Returns the spec as it may be published.
     run_ids: Collection[str] = ()
 
 
@@ -75,7 +75,7 @@ def merge(
     *,
     with_detections: Callable[[RunSpec], bool] = lambda spec: False,
 ) -> Merged:
-    """Add to the target what it lacks, and mend what it has damaged. It can be interrupted and repeated.
+    """Add to the target what it lacks, and repair its damaged files. It can be interrupted and repeated.
 
     Args:
         source: Any workspace, in this format or an earlier one.
@@ -112,7 +112,7 @@ def merge(
             merger.skip_if_damaged(merger.merge_content, path)
         for path in sorted(source.scenes.glob("*/")):
             merger.skip_if_damaged(merger.merge_examples, path)
-    # Any other try comes with its request.
+    # The other tries are counted from the requests, which were copied above.
     if (source.root / TRIES_FILE).exists() or publication:
         merger.skip_if_damaged(merger.merge_tries)
     merger.merged.studies.extend(sorted({request.study.name for request in merger.requests}))
@@ -165,7 +165,7 @@ class _Merger:
         self._supplements = Supplements(source)
         self._split_problems: dict[str, str | None] = {}
         self._own_splits = []
-        with suppress(UserError):  # The merge may be what mends a damaged one.
+        with suppress(UserError):  # One may be damaged, and this merge may repair it.
             self._own_splits = list_splits(target)
 
     def skip_if_damaged(self, merge_one: Callable[..., None], *arguments: object) -> None:
@@ -191,7 +191,7 @@ class _Merger:
         if self._records_only:
             saved = without_source(_without_location(saved) if self._target.is_results_only else saved)
         ours = self._target.requests / f"{stem}.json"
-        if self._takes_the_place(saved, read_checksummed(ours, SavedRequest, stem)):
+        if self._should_overwrite(saved, read_checksummed(ours, SavedRequest, stem)):
             write_checksummed(ours, saved, stem)
 
     def merge_run(self, path: Path) -> None:
@@ -239,8 +239,8 @@ class _Merger:
                 raise _DamagedError(f"{path} is damaged.")
             _copy(files, ours.path)
 
-    def _takes_the_place(self, theirs: Record, ours: Record | None) -> bool:
-        """Tell whether our record is missing, or has source code that it should not have, or lacks what theirs has."""
+    def _should_overwrite(self, theirs: Record, ours: Record | None) -> bool:
+        """Tell whether to store their record. A full workspace prefers it with source code, and an export without."""
         if ours is None:
             return True
         we_have_source, they_have_source = (without_source(record) != record for record in (ours, theirs))
@@ -289,11 +289,11 @@ class _Merger:
         """Copy the files that the target lacks or has damaged. An equal result means that the training was the same."""
         our_files = self._large_files(ours, spec)
         damaged = _names(damaged_files(ours, spec, result, our_files, self._analyses))
-        whole = _names(our_files) - damaged
-        files = [path for path in self._large_files(theirs, spec) if path.name not in whole]
+        intact = _names(our_files) - damaged
+        files = [path for path in self._large_files(theirs, spec) if path.name not in intact]
         self._require_intact(theirs, spec, result, files)
         lacks_spec = ours.spec() is None
-        if self._takes_the_place(spec, ours.spec()):
+        if self._should_overwrite(spec, ours.spec()):
             ours.write("spec", spec)
         _copy(files, ours.path)
         self._merge_derived(theirs, ours, spec)
@@ -301,7 +301,7 @@ class _Merger:
         return "mended" if lacks_spec or damaged & _names(files) else "same"
 
     def _should_replace(self, theirs: RunFolder, ours: RunFolder, spec: RunSpec, own_result: Result) -> bool:
-        """Tell whether the target's copy, which was trained separately, is damaged and holds nothing more."""
+        """Tell whether the target's own copy of a run is damaged, and the source has every kind of file that it has."""
         our_files = self._large_files(ours, spec)
         is_damaged = bool(damaged_files(ours, spec, own_result, our_files, self._analyses))
         return is_damaged and _names(our_files) <= _names(self._large_files(theirs, spec))
@@ -338,7 +338,7 @@ class _DamagedError(Exception):
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
-    """Take a record that cannot be read, or whose parts do not fit together, for damage."""
+    """Raise `_DamagedError` for a record that cannot be read, or whose parts do not fit together."""
     try:
         yield
     except UserError as error:
@@ -359,9 +359,9 @@ def _merge_checkpoint(theirs: RunFolder, ours: RunFolder, spec: RunSpec) -> Merg
 
 def _without_location(saved: SavedRequest) -> SavedRequest:
     """Drop the path of a study's file, which may name a person or a machine."""
-    paper = Path(saved.request.paper)
+    study = Path(saved.request.paper)
     request = saved.request.replace(
-        paper=paper.name if paper.is_absolute() else saved.request.paper, study_file="", runs=saved.request.runs
+        paper=study.name if study.is_absolute() else saved.request.paper, study_file="", runs=saved.request.runs
     )
     return saved.model_copy(update={"request": request})
 

@@ -3,16 +3,23 @@
 A field that an earlier record merely lacks has a default where the record is defined, and needs nothing here.
 """
 
+import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from rsrepro.catalog.spec import Observed
-from rsrepro.runs.folder import Result, RunFolder
+from rsrepro.metrics.scores import Scores, ScoringProtocol
+from rsrepro.records import arrays_sha256
+from rsrepro.runs.folder import DamagedTensors, Result, RunFolder, read_tensors
 
 if TYPE_CHECKING:
     from torch import nn
+
+    from rsrepro.datasets.record import Sample
+    from rsrepro.metrics.detections import Detections
 
 TensorT = TypeVar("TensorT")
 
@@ -24,14 +31,6 @@ _LAYERS = {
     **{"bottom_up.down3": 16, "bottom_up.p4": 18, "bottom_up.down4": 19, "bottom_up.p5": 21},
 }
 _PART = re.compile(r"(^|(?<=/))body\.(stem|stages\.\d\.\d|pre_head\.\d|(top_down|bottom_up)(\.\w+)?)(?=\.|$)")
-
-
-class TensorFile(NamedTuple):
-    """What an intact safetensors file of ours holds."""
-
-    sha256: str
-    shapes: dict[str, tuple[int, ...]]
-    note: str
 
 
 def renamed(tensors: Mapping[str, TensorT], detector: "nn.Module") -> dict[str, TensorT]:
@@ -52,21 +51,44 @@ def renamed(tensors: Mapping[str, TensorT], detector: "nn.Module") -> dict[str, 
     return {_PART.sub(new_name, name): tensor for name, tensor in tensors.items()}
 
 
-def are_weights_intact(
-    path: Path, folder: RunFolder, result: Result, read: Callable[[Path], TensorFile | None]
-) -> bool:
+def are_weights_intact(path: Path, folder: RunFolder, result: Result) -> bool:
     """Check the weights of a format-1 result, which lists no files and has a hash of the last weights alone."""
-    weights = read(path)
-    if weights is None:
+    if (weights := _summary(path)) is None:
         return False
     if path == folder.weights("strict") or result.best_epoch == len(result.history):
         return weights.sha256 == result.weights_sha256
     # The best weights of an earlier epoch can only be compared with intact last weights, by shape.
-    last = read(folder.weights("strict"))
+    last = _summary(folder.weights("strict"))
     return last is None or last.sha256 != result.weights_sha256 or last.shapes == weights.shapes
+
+
+def give_stored_scores(
+    detections: "Detections", samples: "Sequence[Sample]", stored: Scores, protocol: ScoringProtocol
+) -> bool:
+    """Check the detections of a format-1 result, which has no hash of them, by scoring them again."""
+    from rsrepro.metrics.detections import Labels  # `status` imports this module, and must stay quick.
+    from rsrepro.metrics.scoring import RULES, accuracy
+
+    labels = Labels.of(samples)
+    if detections.geometry is not labels.geometry or detections.image_index.max(initial=0) >= len(samples):
+        return False
+    scores = accuracy(detections, labels, RULES[protocol])
+    return all(math.isclose(value, getattr(stored, key), abs_tol=1e-9) for key, value in scores)
 
 
 def is_same_control(folder: RunFolder, observed: Observed) -> bool:
     """Tell by its size whether a format-2 control, which did not store its widths, has those that were found now."""
     cost = folder.cost()
     return not cost or cost.params_unfused == observed.params
+
+
+class _Summary(NamedTuple):
+    sha256: str
+    shapes: dict[str, tuple[int, ...]]
+
+
+def _summary(path: Path) -> _Summary | None:
+    with suppress(OSError, DamagedTensors):
+        arrays, _ = read_tensors(path)
+        return _Summary(arrays_sha256(arrays), {name: array.shape for name, array in arrays.items()})
+    return None

@@ -28,7 +28,7 @@ from rsrepro.workspace import Workspace
 
 
 class TrainedOn(Record):
-    """The SHA-256 of each image that some weights were trained on. A tile is there with its whole scene."""
+    """The SHA-256 of each image that some weights were trained on. A tile's source image is listed too."""
 
     images: tuple[str, ...]
 
@@ -44,7 +44,7 @@ def seen_images(
 ) -> int | None:
     """Count the scored images that the weights were trained on, or that overlap one. None where that is not known.
 
-    Images that the split itself trains on are no leak of the weights, so a run of the same split gives 0.
+    Images that the split itself trains on are not counted, so the weights of a run on the same split give 0.
     """
     if not (images := _remembered(workspace, weights) or _find_images(workspace, weights)):
         return None

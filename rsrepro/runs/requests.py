@@ -8,7 +8,7 @@ from pathlib import Path
 from rsrepro.errors import UserError
 from rsrepro.records import Record, read_checksummed, write_checksummed
 from rsrepro.runs.folder import Progress, RunFolder, RunState
-from rsrepro.runs.stored import StoredRuns, rows_of
+from rsrepro.runs.stored import StoredRuns
 from rsrepro.runs.trust import allow
 from rsrepro.studies.request import Request, RunSpec
 from rsrepro.workspace import Workspace
@@ -20,7 +20,8 @@ class SavedRequest(Record):
     asked_at: datetime  # Not the file's time, which a copy or a checkout changes.
     request: Request
     first_asked_at: datetime | None = None  # If it was asked for more than once.
-    is_restated: bool = False  # An export put today's study in place of the one asked for, and carried the true tries.
+    # An export replaced its study with the current version. Its tries are then in tries.json, and not counted here.
+    is_restated: bool = False
 
 
 @dataclass(frozen=True)
@@ -67,14 +68,10 @@ def request_files(workspace: Workspace) -> list[Path]:
 
 
 def list_saved_requests(workspace: Workspace) -> list[SavedRequest]:
-    """List the stored requests, oldest first. One that stored no ids gets those of the folders that hold its runs."""
+    """List the stored requests with their runs' ids and their dates, oldest first."""
     saved = sorted(map(read_request, request_files(workspace)), key=lambda entry: entry.asked_at)
     stored = StoredRuns(workspace, [entry.request for entry in saved])
-    for index, entry in enumerate(saved):
-        if not entry.request.runs:
-            request = stored.bind(entry.request, dict.fromkeys(rows_of(entry.request)))
-            saved[index] = entry.model_copy(update={"request": request})
-    return saved
+    return [entry.model_copy(update={"request": stored.with_ids(entry.request)}) for entry in saved]
 
 
 def list_requests(workspace: Workspace) -> list[Request]:
@@ -83,18 +80,16 @@ def list_requests(workspace: Workspace) -> list[Request]:
 
 
 def stored_runs(workspace: Workspace) -> StoredRuns:
-    """Index a workspace's runs. A damaged request is passed over, since asking again is what mends it."""
+    """Index a workspace's runs. A damaged request is passed over, since repeating the command writes it anew."""
     saved = filter(None, (read_checksummed(path, SavedRequest, path.stem) for path in request_files(workspace)))
     return StoredRuns(workspace, [entry.request for entry in sorted(saved, key=lambda entry: entry.asked_at)])
 
 
 def named_runs(workspace: Workspace, requests: Iterable[Request]) -> set[str]:
     """Return the id of every run that would fill a row of these requests' studies, on their splits and seeds."""
-    stored = stored_runs(workspace)
-    bound = (each if each.runs else stored.bind(each, dict.fromkeys(rows_of(each))) for each in requests)
-    return {
-        run_id for each in bound for rows in each.runs.values() for row in rows.values() for run_id in row.ids.values()
-    }
+    bound = map(stored_runs(workspace).with_ids, requests)
+    rows = (row for request in bound for by_model in request.runs.values() for row in by_model.values())
+    return {run_id for row in rows for run_id in row.ids.values()}
 
 
 def standing_requests(requests: Sequence[Request]) -> list[tuple[Request, list[RunSpec]]]:

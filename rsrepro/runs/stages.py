@@ -20,24 +20,23 @@ FIRST_SCREEN_SEED = 5000
 FIRST_FRESH_SEED = 10_000
 
 
-def plan_screen(workspace: Workspace, paper: str, **choices: Any) -> Request:
+def plan_screen(workspace: Workspace, name_or_path: str, **choices: Any) -> Request:
     """Ask for a screen of a study's candidates. `choices` are `datasets` and `settings`, as for `plan`."""
-    study = load_study(paper, workspace, candidates=())
+    study = load_study(name_or_path, workspace, candidates=())
     seeds = range(FIRST_SCREEN_SEED, FIRST_SCREEN_SEED + SCREEN_SEEDS)
-    return plan(workspace, paper, study=study, seeds=seeds, **choices).replace(purpose="screen")
+    return plan(workspace, name_or_path, study=study, seeds=seeds, **choices).replace(purpose="screen")
 
 
 def plan_confirmation(
-    workspace: Workspace, paper: str, models: Sequence[str], tables: Sequence[int | str], **choices: Any
+    workspace: Workspace, name_or_path: str, models: Sequence[str], tables: Sequence[int | str], **choices: Any
 ) -> Request:
     """Ask for `models`, or else the claims of a study's `tables`, beside its baseline on fresh seeds."""
     if not isinstance(choices.get("seeds"), int | None):
         raise UserError("--confirm chooses seeds that the split has not seen. Say how many with --seeds, not --seed.")
     if not models:
-        study = load_study(paper, workspace)
-        chosen = [*map(study.table, tables)] or [each for each in map(study.table, study.ablations) if each.rows[1:]][
-            :1
-        ]
+        study = load_study(name_or_path, workspace)
+        ablations = [table for table in map(study.table, study.ablations) if len(table.rows) > 1]
+        chosen = [*map(study.table, tables)] or ablations[:1]
         if other := next((table.baseline for table in chosen if not is_baseline(study, table.baseline)), None):
             raise UserError(
                 f"That table's gains are over {other}, and --confirm tests against the study's baseline. Name rows "
@@ -45,15 +44,15 @@ def plan_confirmation(
             )
         models = [model for table in chosen for model in claims(study, table)]
         models = models or [study.baseline]  # Loading it then says what is wrong.
-    study = load_study(paper, workspace, candidates=models)
-    request = plan(workspace, paper, study=study, **choices).replace(purpose="confirm")
+    study = load_study(name_or_path, workspace, candidates=models)
+    request = plan(workspace, name_or_path, study=study, **choices).replace(purpose="confirm")
     return with_fresh_seeds(workspace, stored_runs(workspace).bind(request))
 
 
 def next_round(workspace: Workspace, request: Request, *, retries: bool = False) -> Request:
     """Give each candidate of a screen the seeds that it has earned so far. Any other request stays as it is.
 
-    With `retries`, a run that has failed is still to come. Without, its candidate is out.
+    With `retries`, a failed run counts as not yet trained. Otherwise its candidate leaves the screen.
     """
     if request.purpose != "screen":
         return request
@@ -69,8 +68,8 @@ def next_round(workspace: Workspace, request: Request, *, retries: bool = False)
 def with_fresh_seeds(workspace: Workspace, request: Request) -> Request:
     """Give a confirmation seeds that its splits have never seen. Any other request stays as it is.
 
-    Asking again for the same rows gives the same seeds. Only running a model may tell whether it is the same, so the
-    launcher asks once more when it has done that.
+    Asking again for the same rows gives the same seeds. The launcher calls this again after it has run the
+    user's models, since what their code reads may make them other rows.
     """
     if request.purpose != "confirm":
         return request

@@ -43,19 +43,23 @@ class StoredRuns:
         """
         request, observed = request.replace(), observed or {}
         seen: dict[str, dict[str, RowRuns]] = defaultdict(dict)
-        for dataset, model in rows_of(request):
+        for dataset, model in _rows_of(request):
             is_given = (dataset, model) in observed
             found = observed[dataset, model] if is_given else self._last_observed(request, dataset, model)
             seen[dataset][model] = RowRuns(observed=found)
         request = request.replace(runs=seen)
-        for dataset, model in rows_of(request):
+        for dataset, model in _rows_of(request):
             ids = {seed: self._id(request.run_spec(model, dataset, seed)) for seed in request.seeds}
             seen[dataset][model] = RowRuns(ids=ids, observed=seen[dataset][model].observed)
         return request.replace(runs=seen)
 
+    def with_ids(self, request: Request) -> Request:
+        """Give a request of format 1 or 2, which stored no ids, those of the folders that hold its runs."""
+        return request if request.runs else self.bind(request, dict.fromkeys(_rows_of(request)))
+
     def _id(self, spec: RunSpec) -> str:
         equal = [other for other in self._by_content.get((spec.variant_id, spec.seed), ()) if self._fits(other, spec)]
-        if len(equal) > 1:  # They were trained in two workspaces, or while names still counted.
+        if len(equal) > 1:  # They come from two workspaces, or from a release whose ids covered names.
             equal.sort(key=lambda other: (self._work_left(other), other.model.name != spec.model.name))
         if equal:
             return equal[0].id
@@ -77,7 +81,7 @@ class StoredRuns:
         for key in _unobserved_ids(request, dataset, model):
             if by_study := self._observations.get(key):
                 observed = by_study.get(request.study.name, next(reversed(by_study.values())))
-                return _as_it_holds(observed, request.model_spec(model).fork)
+                return _if_still_valid(observed, request.model_spec(model).fork)
         return None
 
     @cached_property
@@ -95,10 +99,10 @@ class StoredRuns:
 
     @cached_property
     def _specs(self) -> dict[str, RunSpec]:
-        """Return every run that has a folder, by its id. What the folder says is what was trained."""
+        """Return every run that has a folder, by its id."""
         specs = {}
         for folder in list_runs(self._workspace):
-            with suppress(UserError):  # Whoever uses the run is told.
+            with suppress(UserError):  # The command that uses this run reports the error.
                 if (spec := folder.spec()) and spec.id == folder.id:
                     specs[folder.id] = spec
         return specs
@@ -107,18 +111,18 @@ class StoredRuns:
     def _by_content(self) -> dict[tuple[str, int], list[RunSpec]]:
         asked = {spec.id: spec for request in self._requests if request.runs for spec in request.run_specs()}
         found = defaultdict(list)
-        for spec in (asked | self._specs).values():
+        for spec in (asked | self._specs).values():  # A folder's own spec wins, since that is what was trained.
             found[spec.variant_id, spec.seed].append(spec)
         return found
 
 
-def rows_of(request: Request) -> Iterator[RowKey]:
+def _rows_of(request: Request) -> Iterator[RowKey]:
     """Yield every model of a request's study on each of its splits, whether or not the request trains it."""
     return ((dataset, model) for dataset in request.splits for model in request.study.models | request.only_models)
 
 
 def _unobserved_ids(request: Request, dataset: str, model: str) -> Iterator[str]:
-    """Yield the key of a row as it is and then, for a fork's row, a key that its other versions have too."""
+    """Yield a key for a row's model. For a fork's row, also yield one that all versions of the fork share."""
     spec = request.run_spec(model, dataset, 0)
     versions = [spec.model.custom]
     if fork := spec.model.fork:
@@ -129,10 +133,10 @@ def _unobserved_ids(request: Request, dataset: str, model: str) -> Iterator[str]
         yield digest([spec.split_id, spec.recipe.identity(), identity])
 
 
-def _as_it_holds(observed: Observed | None, fork: ForkYaml | None) -> Observed | None:
+def _if_still_valid(observed: Observed | None, fork: ForkYaml | None) -> Observed | None:
     """Drop what was observed of another version of a fork, unless the text that the row used is still the same."""
     if not (fork and observed and (use := observed.fork)) or use.archive == fork.archive:
         return observed
     if fork.packed and definitions_digest(fork.packed, use.definitions) != use.definitions_digest:
         return None
-    return observed.model_copy(update={"by": ""})  # Only running it can tell for sure, and training now does.
+    return observed.model_copy(update={"by": ""})  # Without `by`, the launcher runs the model again to be sure.

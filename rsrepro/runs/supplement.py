@@ -25,7 +25,7 @@ class Supplements:
     def scores(
         self, folder: RunFolder, spec: RunSpec, protocol: ScoringProtocol, subset: ScoredSubset, metrics: Iterable[str]
     ) -> dict[str, float | None]:
-        """Return `metrics` ("ap75", or names from `size_metric`), less those that the detections are missing for."""
+        """Return `metrics` ("ap75", or names from `size_metric`), except those that need missing detections."""
         metrics = tuple(metrics)
         scores = self.of(folder, spec, protocol, subset, metrics).scores
         return {metric: scores[metric] for metric in metrics if metric in scores}
@@ -48,7 +48,7 @@ class Supplements:
         return supplement
 
     def copy(self, theirs: RunFolder, ours: RunFolder, spec: RunSpec) -> None:
-        """Give a run's copy in another workspace its supplements, completed, since it may lack the labels."""
+        """Copy a run's supplements to another workspace. They are completed first, since it may lack the labels."""
         for protocol, subset in SCORINGS:
             name = supplement_name(protocol, subset)
             given, kept = (folder.read(name, Supplement) or Supplement() for folder in (theirs, ours))

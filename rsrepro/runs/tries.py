@@ -1,7 +1,7 @@
 """Count what a workspace has tried, since the best of many changes looks good by luck alone.
 
-Tries are read from the requests. `carry_tries` keeps them where their requests do not go, as hashes that show nothing
-of a model.
+Tries are read from the requests. When a study is exported or forgotten, `carry_tries` stores its tries in a file of
+their own. That file holds only hashes, so it shows nothing of a model.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -20,7 +20,7 @@ TRIES_FILE = "tries.json"
 
 
 class Try(Record):
-    """One command's asking for a row's gain over its baseline."""
+    """One comparison of a row with its baseline, which a command asked for."""
 
     asked_at: datetime
     purpose: Purpose
@@ -66,7 +66,7 @@ def tried_rows(study: Study, tables: Iterable[Table], dataset: str) -> dict[tupl
 
 
 def is_control_table(study: Study, table: Table) -> bool:
-    """Say whether a table holds the control or the other readings, beside the model that they stand for."""
+    """Say whether a table compares the proposed model with its control, or with other readings of its modules."""
     readings = (model for others in study.readings.values() for model in others)
     return table.supplementary and not {study.control, *readings}.isdisjoint(row.model for row in table.rows)
 

@@ -95,7 +95,7 @@ def _parts_with_code(model: ModelSpec) -> list[WithCode]:
 
 
 def _marks(workspace: Workspace, model: ModelSpec) -> list[Path]:
-    """List the files that record consent. Their names depend on the machine and user, so a copy means nothing."""
+    """List the files that record consent. Their names hash the machine and user, so copies give no consent."""
     machine_id = Path("/etc/machine-id")
     machine = [platform.node(), machine_id.read_bytes().hex() if machine_id.is_file() else "", str(Path.home())]
     # What the code reads can be code too, as a pickle is.

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
-import safetensors
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -18,17 +18,13 @@ from rsrepro.models.build import build_detector
 from rsrepro.models.detector import Detector
 from rsrepro.models.reads import replaying
 from rsrepro.records import arrays_checksum, arrays_sha256
-from rsrepro.runs.folder import RunFolder
+from rsrepro.runs.folder import DamagedTensors, RunFolder, read_tensors
 from rsrepro.runs.old_formats import renamed
 from rsrepro.splits.info import split_info
 from rsrepro.studies.request import RunSpec
 from rsrepro.training.epochs import set_epoch
 from rsrepro.training.state import load_weights
 from rsrepro.workspace import Workspace
-
-
-class DamagedTensors(UserError):
-    """A tensor file that cannot be read, or that does not match its checksum."""
 
 
 def load_trained(workspace: Workspace, spec: RunSpec, protocol: ScoringProtocol) -> Detector:
@@ -83,16 +79,8 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor], note: str = "{}", *,
 
 def load_tensors(path: Path) -> tuple[dict[str, Tensor], str]:
     """Return a file's tensors, on the CPU, and its note. Raise `DamagedTensors` if the file is not intact."""
-    try:
-        with safetensors.safe_open(path, "pt") as file:
-            # Cloned, so that the file is no longer mapped when it is next replaced.
-            tensors = {name: file.get_tensor(name).clone() for name in file.offset_keys()}
-            header = file.metadata() or {}
-    except safetensors.SafetensorError as error:
-        raise DamagedTensors(f"{path} is damaged: {error}") from error
-    if header.get("sha256") != arrays_checksum(_arrays(tensors), header.get("note", "")):
-        raise DamagedTensors(f"{path} is damaged: its content does not match its checksum.")
-    return tensors, header["note"]
+    arrays, note = read_tensors(path)
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}, note
 
 
 def load_checkpoint(folder: RunFolder) -> tuple[dict[str, Tensor], str]:

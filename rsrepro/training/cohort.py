@@ -18,7 +18,6 @@ from rsrepro.errors import UserError, is_full_disk
 from rsrepro.models.isolation import PatchGuard
 from rsrepro.splits.split import take_fraction
 from rsrepro.splits.store import load_split
-from rsrepro.studies.recipe import LOADER_KEYS
 from rsrepro.studies.request import RunSpec
 from rsrepro.training.batches import Batch, Batches, BatchIndex, load_batches
 from rsrepro.training.cuda_graphs import CaptureFailed, CudaStream, is_out_of_memory
@@ -49,7 +48,7 @@ def train_cohort(
     Returns:
         Each run's outcome, by its id.
     """
-    if len({(spec.split_id, spec.seed, *(getattr(spec.recipe, key) for key in LOADER_KEYS)) for spec in specs}) != 1:
+    if len({spec.cohort_id for spec in specs}) != 1:
         raise ValueError("A cohort's runs must share a split, a seed and the loader's settings.")
     recipe, device = specs[0].recipe, torch.device(resources.device)
     if any(spec.recipe.amp for spec in specs) and device.type != "cuda":

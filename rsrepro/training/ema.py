@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from rsrepro.models._ultralytics import torch_utils
 from rsrepro.models.detector import is_known
-from rsrepro.training.state import BUFFERS, Holders, State, capture, holders_of, restore, variables
+from rsrepro.training.state import BUFFERS, Containers, State, capture, restore, state_containers, variables
 
 
 class Ema(torch_utils.ModelEMA):
@@ -25,9 +25,9 @@ class Ema(torch_utils.ModelEMA):
             for source, key in _plainly_averaged(module):
                 self._averages.append(getattr(self.ema.get_submodule(name), key))
                 self._sources.append((source, key))
-        self._holders = self._unshared_holders(network)
-        for holder in self._holders[0].values():  # Two names for one tensor may get a tensor each in training.
-            holder.update({name: tensor.clone() for name, tensor in _tensors(holder).items()})
+        self._containers = self._unshared_containers(network)
+        for container in self._containers[0].values():  # Two names for one tensor may get a tensor each in training.
+            container.update({name: tensor.clone() for name, tensor in _tensors(container).items()})
 
     @torch.no_grad()
     def update(self, model: nn.Module, *, only_buffers: bool = False) -> None:
@@ -35,9 +35,9 @@ class Ema(torch_utils.ModelEMA):
         self.updates += 1
         share = 1 - self.decay(self.updates)
         torch._foreach_lerp_(self._averages, [source[key] for source, key in self._sources], share)
-        if self._holders[0] and not only_buffers:
-            self._holders = self._unshared_holders(model)
-        ours, theirs = self._holders
+        if self._containers[0] and not only_buffers:
+            self._containers = self._unshared_containers(model)
+        ours, theirs = self._containers
         averaged: State = {path: {} for path in ours if path.endswith(BUFFERS) or not only_buffers}
         for path in averaged:
             for name, latest in _tensors(theirs[path]).items():
@@ -45,9 +45,9 @@ class Ema(torch_utils.ModelEMA):
         if not only_buffers:
             restore(ours, {path: values | averaged[path] for path, values in capture(theirs).items()})
 
-    def _unshared_holders(self, network: nn.Module) -> tuple[Holders, Holders]:
-        """Return the EMA's holders and the network's, without the classes and globals that the two share."""
-        ours, theirs = holders_of(self.ema), holders_of(network)
+    def _unshared_containers(self, network: nn.Module) -> tuple[Containers, Containers]:
+        """Return the EMA's containers and the network's, without the classes and globals that the two share."""
+        ours, theirs = state_containers(self.ema), state_containers(network)
         paths = [path for path in ours if path in theirs and ours[path] is not theirs[path]]
         return {path: ours[path] for path in paths}, {path: theirs[path] for path in paths}
 
@@ -60,8 +60,8 @@ def _plainly_averaged(module: nn.Module) -> Iterator[tuple[dict, str]]:
                 yield source, key
 
 
-def _tensors(holder: Any) -> dict[str, Tensor]:
-    return {name: value for name, value in variables(holder).items() if type(value) is Tensor}
+def _tensors(container: Any) -> dict[str, Tensor]:
+    return {name: value for name, value in variables(container).items() if type(value) is Tensor}
 
 
 def _follow(average: object, latest: Tensor, share: float) -> Tensor:

@@ -9,7 +9,7 @@ from torch import nn
 
 from rsrepro.errors import UserError
 from rsrepro.models.isolation import forked_generators
-from rsrepro.training.state import BUFFERS, capture, changes, holders_of, preserved, restore, variables
+from rsrepro.training.state import BUFFERS, capture, changes, preserved, restore, state_containers, variables
 
 
 def set_epoch(network: nn.Module, epoch: int, epochs: int) -> None:
@@ -29,8 +29,8 @@ def begin_epoch(network: nn.Module, average: nn.Module, epoch: int, epochs: int)
     if not epoch_methods(network):
         return
     # The two share their classes and globals, which must change only once.
-    own = holders_of(network)
-    shared = {path: holder for path, holder in holders_of(average).items() if own.get(path) is holder}
+    own = state_containers(network)
+    shared = {path: container for path, container in state_containers(average).items() if own.get(path) is container}
     state = capture(shared)
     with forked_generators():
         set_epoch(average, epoch, epochs)
@@ -46,18 +46,20 @@ def epoch_obstacle(network: nn.Module, epochs: int) -> str | None:
     found = []
     with preserved(network), forked_generators():
         trial = copy.deepcopy(network)
-        holders = holders_of(trial)
+        containers = state_containers(trial)
 
         def snapshot() -> dict[tuple[str, str], object]:
             """Return the values themselves. A graph follows a tensor that changes in place, but not a new one."""
             modes = {(name, "training"): module.training for name, module in trial.named_modules()}
-            values = {(path, name): x for path, holder in holders.items() for name, x in variables(holder).items()}
+            values = {
+                (path, name): x for path, container in containers.items() for name, x in variables(container).items()
+            }
             return modes | values
 
         for epoch in range(epochs):
-            state, before = capture(holders), snapshot()
+            state, before = capture(containers), snapshot()
             set_epoch(trial, epoch, epochs)
-            found += [name for path, name in changes(state, capture(holders)) if not path.endswith(BUFFERS)]
+            found += [name for path, name in changes(state, capture(containers)) if not path.endswith(BUFFERS)]
             found += [key[1] for key, value in snapshot().items() if not _is_same(before.get(key), value)]
     return f"its set_epoch changes {found[0]}, and not just the values in a buffer" if found else None
 

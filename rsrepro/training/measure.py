@@ -73,7 +73,7 @@ def _has_weights(folder: RunFolder) -> bool:
 
 
 def _has_size(cost: Cost | None) -> bool:
-    """Tell whether a size is there, and was counted by today's rules. Those came with the size in MB."""
+    """Tell whether a size is stored. One without `size_mb` was counted by older rules, and is measured again."""
     return cost is not None and cost.size_mb is not None
 
 
@@ -97,14 +97,14 @@ class _Measurer:
             self.problems.append(str(problem))
 
     def missing_costs(self, rows: Sequence[Row]) -> list[Measurement]:
-        """List the missing sizes, and a sitting for all rows unless a quiet one holds them all."""
+        """List the missing sizes, and the timing of all rows unless they were timed together on a quiet machine."""
         costs = [[self._folder(spec).cost() for spec in row] for row in rows]
         unsized = [row for row, own in zip(rows, costs, strict=True) if not all(map(_has_size, own))]
         measurements: list[Measurement] = [partial(self._store_size, row) for row in unsized]
         timings = table_speeds([list(filter(None, own)) for own in costs]).timings
 
         def renew() -> None:
-            with suppress(UserError):  # Older speeds may stay where the images are gone.
+            with suppress(UserError):  # If the images are gone, the speeds of an older release stay.
                 self._store_timings(rows)
 
         if not all(timings):

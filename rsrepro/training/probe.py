@@ -23,7 +23,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rsrepro.catalog.user_code import is_users
-from rsrepro.training.state import BUFFERS, capture, changes, holders_of
+from rsrepro.training.state import BUFFERS, capture, changes, state_containers
 
 _HOST_READS = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.cpu)
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
@@ -34,8 +34,8 @@ def graph_obstacle(network: nn.Module, work: Callable[[], object]) -> str | None
     for module in network.modules():
         if getattr(module, "graphable", True) is False:
             return f"{type(module).__name__} sets graphable = False"
-    device, holders = next(network.parameters()).device, holders_of(network)
-    state, tensors, generators = capture(holders), _tensors(network), _generator_states(device)
+    device, containers = next(network.parameters()).device, state_containers(network)
+    state, tensors, generators = capture(containers), _tensors(network), _generator_states(device)
     found: list[str] = []
     with _Functions(device, found), _Operations(device, found), _noting_new_generators(found):
         work()
@@ -47,9 +47,9 @@ def graph_obstacle(network: nn.Module, work: Callable[[], object]) -> str | None
     for name, tensor in _tensors(network).items():
         if name not in tensors or tensor.data_ptr() != tensors[name].data_ptr():
             return f"it rebinds the tensor {name}"
-    for path, name in changes(state, capture(holders)):
-        if isinstance(holder := holders[path], type):
-            return f"it changes {holder.__name__}.{name}, which is kept on the class"
+    for path, name in changes(state, capture(containers)):
+        if isinstance(container := containers[path], type):
+            return f"it changes {container.__name__}.{name}, which is kept on the class"
         # Training may change a buffer in place. Evaluation is rolled back, which a graph would not see.
         if not (path.endswith(BUFFERS) and network.training):
             return f"it changes {name}, which is not a buffer" if network.training else f"it changes {name}"

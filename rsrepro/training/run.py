@@ -20,12 +20,12 @@ from rsrepro.models.reads import replaying
 from rsrepro.models.weights import load_pretrained
 from rsrepro.records import Record
 from rsrepro.runs.analysis import store_scores
-from rsrepro.runs.folder import Epoch, Result, RunFolder
+from rsrepro.runs.folder import DamagedTensors, Epoch, Result, RunFolder
 from rsrepro.runs.old_formats import renamed
 from rsrepro.splits.split import Split
 from rsrepro.studies.request import RunSpec
 from rsrepro.training.batches import BatchIndex
-from rsrepro.training.checkpoint import DamagedTensors, load_checkpoint, save_tensors, tensors_sha256, under
+from rsrepro.training.checkpoint import load_checkpoint, save_tensors, tensors_sha256, under
 from rsrepro.training.cuda_graphs import CudaStream
 from rsrepro.training.epochs import begin_epoch
 from rsrepro.training.job import Resources
@@ -94,7 +94,7 @@ class TrainingRun:
         return next((epoch.accuracy.map50 for epoch in reversed(self.history) if epoch.accuracy), None)
 
     def needs(self, index: BatchIndex) -> bool:
-        """Tell whether this batch is the run's next. It is not while runs that are further behind catch up."""
+        """Tell whether this batch is the run's next one. A resumed run skips batches until the others catch up."""
         step = index.epoch * self.schedule.steps_per_epoch + index.number
         return index.epoch == len(self.history) and (index.subset != "train" or step == self.trainer.steps)
 
@@ -138,7 +138,7 @@ class TrainingRun:
             seconds=self.seconds,
             run_id=self.spec.id,
         )
-        # Of two files that are overwritten in turn, one is always whole.
+        # Of two files that are overwritten in turn, one is always intact.
         for path in [self._folder.spare_checkpoint] * self._overwrites + [self._folder.checkpoint]:
             save_tensors(path, tensors, note.model_dump_json(), in_place=self._overwrites)
 
@@ -152,7 +152,7 @@ class TrainingRun:
             logging.getLogger(__name__).warning("%s The run starts again from its first step.", error)
             return
         tensors = renamed(tensors, self.trainer.detector)
-        # A checkpoint holds only data, and `set_epoch` may also have chosen a function or a layer's mode.
+        # Call `set_epoch` again, since it may have chosen a function or a layer's mode, which no checkpoint holds.
         for epoch in range(math.ceil(note.counters.steps / self.schedule.steps_per_epoch)):
             self._set_epoch(epoch)
         self.trainer.restore(tensors, note.counters)

@@ -26,14 +26,14 @@ from rsrepro.models.fork.fingerprint import names_in
 STATE_KEY = "python/state"
 BUFFERS = "._buffers"
 
-Holders = dict[str, Any]
-"""The places that hold values, by the path that leads to each. A holder is a dictionary, or has them as attributes."""
+Containers = dict[str, Any]
+"""The objects that hold values, by the path to each. A container is a dictionary, or holds them as attributes."""
 
 State = dict[str, dict[str, Any]]
-"""By holder and name, copies of values as nested lists of numbers, text and tensors."""
+"""By container and name, copies of values as nested lists of numbers, text and tensors."""
 
 _MODULE_FIELDS = set(vars(nn.Module()))
-_CONTAINERS = {kind.__name__: kind for kind in (list, tuple, set, deque, dict)}
+_COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, deque, dict)}
 
 
 class _NotData(Exception):
@@ -47,7 +47,7 @@ class _NamedGlobals:
     names: list[str]
 
     def __init__(self, function: FunctionType) -> None:
-        has_run = function.__name__ == "__init__"  # It names every block that the fork could have built.
+        has_run = function.__name__ == "__init__"  # A constructor may name every block of the fork.
         vars(self).update(scope=function.__globals__, names=[] if has_run else sorted(names_in(function.__code__)))
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -70,15 +70,15 @@ def foreign_modules(network: nn.Module) -> dict[str, nn.Module]:
     return {name: module for name, module in network.named_modules() if module in inside}
 
 
-def holders_of(network: nn.Module) -> Holders:
+def state_containers(network: nn.Module) -> Containers:
     """Return every place where the user's code in a network can keep a value. A built-in model has none."""
-    holders: Holders = {}
+    containers: Containers = {}
     seen: dict[int, object] = {id(module): module for module in network.modules()}
 
-    def hold(path: str, holder: Any) -> None:
-        if id(holder) not in seen or isinstance(holder, type):
-            holders[path] = seen[id(holder)] = holder
-            for name, value in variables(holder).items():
+    def hold(path: str, container: Any) -> None:
+        if id(container) not in seen or isinstance(container, type):
+            containers[path] = seen[id(container)] = container
+            for name, value in variables(container).items():
                 visit(f"{path}.{name}", value)
 
     def visit(path: str, value: Any) -> None:
@@ -87,7 +87,7 @@ def holders_of(network: nn.Module) -> Holders:
         seen[id(value)] = value
         if isinstance(value, type | FunctionType) and _is_forks(value):  # It keeps its path when the fork is edited.
             path = f"{value.__module__.partition('.')[2]}:{value.__qualname__}"
-            path += "'" * sum(each.rstrip("'") == path for each in holders) if path in holders else ""
+            path += "'" * sum(each.rstrip("'") == path for each in containers) if path in containers else ""
         if isinstance(value, type):
             if is_users(value.__module__):
                 hold(path, value)
@@ -123,16 +123,16 @@ def holders_of(network: nn.Module) -> Holders:
             hold(name + BUFFERS, module._buffers)
     for name, value in variables(vars(network)).items():  # A loss may be a plain function.
         visit(name, value)
-    return holders
+    return containers
 
 
-def variables(holder: Any) -> dict[str, Any]:
-    """Return a holder's values by name."""
-    if isinstance(holder, CellType):
-        return {} if holder == CellType() else {"cell_contents": holder.cell_contents}
-    if isinstance(holder, _NamedGlobals):
-        return {name: holder.scope[name] for name in holder.names if name in holder.scope}
-    values = vars(holder) if isinstance(holder, type) else holder
+def variables(container: Any) -> dict[str, Any]:
+    """Return a container's values by name."""
+    if isinstance(container, CellType):
+        return {} if container == CellType() else {"cell_contents": container.cell_contents}
+    if isinstance(container, _NamedGlobals):
+        return {name: container.scope[name] for name in container.names if name in container.scope}
+    values = vars(container) if isinstance(container, type) else container
     hidden = _MODULE_FIELDS if "_modules" in values else ()
     return {
         name: value
@@ -141,11 +141,11 @@ def variables(holder: Any) -> dict[str, Any]:
     }
 
 
-def capture(holders: Holders) -> State:
-    """Copy every value that is data: numbers, text, tensors, arrays, generators, and containers of these."""
-    state: State = {path: {} for path in holders}
-    for path, holder in holders.items():
-        for name, value in variables(holder).items():
+def capture(containers: Containers) -> State:
+    """Copy every value that is data: numbers, text, tensors, arrays, generators, and collections of these."""
+    state: State = {path: {} for path in containers}
+    for path, container in containers.items():
+        for name, value in variables(container).items():
             with suppress(_NotData):
                 state[path][name] = _encode(value)
     return state
@@ -161,22 +161,22 @@ def changes(before: State, after: State) -> list[tuple[str, str]]:
     ]
 
 
-def restore(holders: Holders, state: State) -> None:
+def restore(containers: Containers, state: State) -> None:
     """Put captured values back. One that has not changed is left alone, with whatever shares its memory."""
-    for path, name in changes(state, capture(holders)):
-        holder = holders[path]
-        assign, delete = (operator.setitem, operator.delitem) if isinstance(holder, dict) else (setattr, delattr)
+    for path, name in changes(state, capture(containers)):
+        container = containers[path]
+        assign, delete = (operator.setitem, operator.delitem) if isinstance(container, dict) else (setattr, delattr)
         if name in state[path]:
-            assign(holder, name, _decode(state[path][name], variables(holder).get(name)))
+            assign(container, name, _decode(state[path][name], variables(container).get(name)))
         else:
-            delete(holder, name)
+            delete(container, name)
 
 
 @contextmanager
 def preserved(network: nn.Module) -> Iterator[None]:
     """Undo whatever the user's code in the network changes meanwhile, also on classes that copies of it share."""
-    holders = holders_of(network)
-    state = capture(holders)
+    containers = state_containers(network)
+    state = capture(containers)
     parameters = [p for module in foreign_modules(network).values() for p in module.parameters(recurse=False)]
     values = [parameter.detach().clone() for parameter in parameters]
     try:
@@ -184,7 +184,7 @@ def preserved(network: nn.Module) -> Iterator[None]:
     finally:
         for parameter, value in zip(parameters, values, strict=True):
             parameter.data.copy_(value)
-        restore(holders, state)
+        restore(containers, state)
 
 
 def weights_of(network: nn.Module, as_built: State, prefix: str = "") -> dict[str, Tensor]:
@@ -193,7 +193,7 @@ def weights_of(network: nn.Module, as_built: State, prefix: str = "") -> dict[st
     Text and flags that are still `as_built` are left out, since they may describe the machine, as a device's name does.
     """
     tensors = network.state_dict(prefix=prefix)
-    if state := capture(holders_of(network)):
+    if state := capture(state_containers(network)):
         changed = set(changes({path: as_built.get(path, {}) for path in state}, state))
         kept = {
             path: {name: value for name, value in values.items() if (path, name) in changed or _has_numbers(value)}
@@ -228,9 +228,9 @@ def load_weights(network: nn.Module, tensors: Mapping[str, Tensor], as_built: St
     for name, buffer in network.named_buffers():
         if isinstance(saved := buffers.get(name), Tensor) and saved.shape == buffer.shape:
             buffer.copy_(saved)
-    holders = holders_of(network)
-    as_built = capture(holders) if as_built is None else as_built
-    restore(holders, {path: as_built.get(path, {}) | values for path, values in state.items()})
+    containers = state_containers(network)
+    as_built = capture(containers) if as_built is None else as_built
+    restore(containers, {path: as_built.get(path, {}) | values for path, values in state.items()})
 
 
 def _encode(value: Any) -> Any:
@@ -242,8 +242,8 @@ def _encode(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
         kind = "array" if isinstance(value, np.ndarray) else "scalar"
         return [kind, value.dtype.str, list(value.shape), value.tolist()]
-    for kind, container in _CONTAINERS.items():
-        if isinstance(value, container):
+    for kind, collection in _COLLECTIONS.items():
+        if isinstance(value, collection):
             return [kind, *map(_encode, value.items() if isinstance(value, dict) else value)]
     if isinstance(value, random.Random):
         return ["generator", _encode(value.getstate())]
@@ -257,7 +257,7 @@ def _encode(value: Any) -> Any:
 
 
 def _decode(node: Any, current: Any = None) -> Any:
-    """Undo `_encode`. A generator or a mutable container is filled in place, and so keeps its class and settings."""
+    """Undo `_encode`. A generator or a mutable collection is filled in place, and so keeps its class and settings."""
     if not isinstance(node, list):
         return node.clone() if isinstance(node, Tensor) else node
     kind, *parts = node
@@ -273,14 +273,14 @@ def _decode(node: Any, current: Any = None) -> Any:
         elif current is not None:
             current.set_state(torch.from_numpy(values[0]) if isinstance(current, torch.Generator) else values[0])
         return current
-    if kind == "tuple" or not isinstance(current, _CONTAINERS[kind]):
-        return _CONTAINERS[kind](values)
+    if kind == "tuple" or not isinstance(current, _COLLECTIONS[kind]):
+        return _COLLECTIONS[kind](values)
     filled: Any = current
     filled.clear()
     if kind in ("list", "deque"):
         filled.extend(values)
     else:
-        filled.update(_CONTAINERS[kind](values))
+        filled.update(_COLLECTIONS[kind](values))
     return filled
 
 

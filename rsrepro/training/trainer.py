@@ -11,7 +11,7 @@ from rsrepro.training.ema import Ema
 from rsrepro.training.fast_path import TrainingPath, take_path
 from rsrepro.training.losses import LossSums
 from rsrepro.training.schedule import Schedule
-from rsrepro.training.state import capture, holders_of, load_weights, preserved, weights_of
+from rsrepro.training.state import capture, load_weights, preserved, state_containers, weights_of
 
 MAX_GRADIENT_NORM = 10.0
 NORMS = tuple(layer for name, layer in vars(nn).items() if "Norm" in name)
@@ -50,7 +50,7 @@ class Trainer:
         self._schedule, self._stream = schedule, stream
         self._last_update_step = -1
         self._parameters = {name: value for name, value in detector.named_parameters() if value.requires_grad}
-        self.as_built = capture(holders_of(detector))
+        self.as_built = capture(state_containers(detector))
         self._ema = Ema(detector)
         self._optimizer = self._make_optimizer(fused=stream.device.type == "cuda")
         self._scaler = torch.amp.GradScaler(stream.device.type, enabled=schedule.recipe.amp)

@@ -22,7 +22,7 @@ from rsrepro.training.cuda_graphs import CudaStream, Graphs
 from rsrepro.training.images import ImageCache
 from rsrepro.training.kernels import kernel_fault
 from rsrepro.training.losses import LossSums
-from rsrepro.training.state import holders_of, preserved
+from rsrepro.training.state import preserved, state_containers
 from rsrepro.utils import OnProgress, silent
 
 NMS_KERNEL_MAX_DET = 2048  # The kernel holds an image's detections in registers.
@@ -41,7 +41,7 @@ class Validation:
 
     def __init__(self, detector: Detector, amp: bool, stream: CudaStream, *, graphs: bool = False) -> None:
         self._detector, self._amp = detector, amp
-        self._has_own_code = bool(holders_of(detector))
+        self._has_own_code = bool(state_containers(detector))
         self._end2end = isinstance(detector, YoloDetector) and detector.end2end
         self._nms_kernel = not self._end2end and _can_use_nms_kernel(detector, stream.device)
         self.has_graphs = graphs and (self._nms_kernel or self._end2end)

@@ -44,8 +44,11 @@ def test_an_analysis_is_made_again_from_the_detections(run, fault):
     assert Analyses(workspace).of(folder, spec, "strict", "test") == original == folder.analysis("strict", "test")
 
 
-def test_other_detections_than_the_scored_ones_give_no_analysis(run):
+@pytest.mark.parametrize("format_1", [False, True])
+def test_other_detections_than_the_scored_ones_give_no_analysis(run, format_1):
     workspace, split, folder, spec = run
+    if format_1:
+        folder.write("result", folder.result().model_copy(update={"files": {}}))
     folder.record_path("best-analysis").unlink()
     imperfect(split.val, seed=5).save(folder.detections("paper"))
     analyses = Analyses(workspace)

@@ -120,7 +120,7 @@ def test_local_damage_is_mended_from_the_same_run_or_replaced_by_another_copy(tm
     flip(runs[3].record_path("result"))
     flip(runs[4].record_path("cost"))
     cut(request_files(local)[0])
-    assert "Mended the damaged local files of 3 runs" in merged(other, local)
+    assert "Repaired the damaged local files of 3 runs" in merged(other, local)
     assert contents(other.root).items() <= contents(local.root).items()
 
     separate = trained(tmp_path / "separate", 1, format_1=format_1, origin=1)

@@ -69,12 +69,14 @@ def test_a_forgotten_study_leaves_status_and_report_and_its_tries_still_count(wo
 
 
 def test_clean_frees_only_caches_and_leftovers_unless_asked(workspace):
+    put(list_runs(workspace)[0].spare_checkpoint, "of a run that was killed just as it finished")
     before = files(workspace)
     assert rsrepro("clean", "--weights", "--runs", "--dry-run").code == 0
     assert files(workspace) == before
     api.clean()
     assert {Path(name).name for name in before - files(workspace)} == {
         "a.pixels",
+        "checkpoint.spare",
         ".last.safetensors.0123abcd.partial",
         "image.jpg",
     }

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from rsrepro.training.checkpoint import DamagedTensors, load_tensors, save_tensors, tensors_sha256
+from rsrepro.runs.folder import DamagedTensors
+from rsrepro.training.checkpoint import load_tensors, save_tensors, tensors_sha256
 from tests.training.helpers import TinyTraining, tiny_model
 
 WEIGHT = torch.arange(24.0).view(1, 2, 3, 4)
@@ -17,6 +18,13 @@ def test_any_kind_of_tensor_survives(tmp_path):
     loaded, note = load_tensors(tmp_path / "file")
     torch.testing.assert_close(loaded, tensors)
     assert note == '{"step": 1}'
+
+
+def test_loaded_tensors_do_not_change_when_their_file_is_overwritten(tmp_path):
+    save_tensors(tmp_path / "file", {"weight": WEIGHT})
+    loaded, _ = load_tensors(tmp_path / "file")
+    save_tensors(tmp_path / "file", {"weight": WEIGHT + 1}, in_place=True)
+    assert torch.equal(loaded["weight"], WEIGHT)
 
 
 def test_the_hash_follows_values_and_not_layout():

@@ -12,7 +12,7 @@ from rsrepro.models import yolo, yolo_loss
 from rsrepro.models.blocks.sdde import DeformableConv
 from rsrepro.models.build import build_detector
 from rsrepro.models.detector import Targets, place
-from rsrepro.training import cuda_graphs, fast_path, kernels
+from rsrepro.training import cuda_graphs, fusing, kernels
 from rsrepro.training.batches import BatchIndex
 from rsrepro.training.checkpoint import tensors_sha256
 from rsrepro.training.cuda_graphs import CaptureFailed, CudaStream, PlainStep
@@ -48,7 +48,7 @@ def quick_kernel(monkeypatch):
     """Triton's interpreter is slow, and test_kernels.py checks the real kernel."""
     monkeypatch.setattr(norm_kernel.FusedNorm, "forward", norm_silu)
     monkeypatch.setattr(deformable.FusedDeformableConv, "forward", DeformableConv.forward)
-    monkeypatch.setattr(fast_path, "kernel_fault", cache(kernels.kernel_fault.__wrapped__))
+    monkeypatch.setattr(fusing, "kernel_fault", cache(kernels.kernel_fault.__wrapped__))
 
 
 @pytest.fixture
@@ -137,7 +137,7 @@ def test_a_kernel_with_no_gradient_for_sddes_offsets_is_left_out(monkeypatch):
         return DeformableConv.forward(layer, x, offsets.detach() + 0 * offsets, modulation)
 
     monkeypatch.setattr(deformable.FusedDeformableConv, "forward", blind)
-    assert "gradient of input 2 differs" in fast_path.kernel_fault("deformable convolution", CPU)
+    assert "gradient of input 2 differs" in fusing.kernel_fault("deformable convolution", CPU)
 
 
 def test_a_norm_that_is_also_called_without_its_activation_is_not_fused(tmp_path, batch):

@@ -11,7 +11,7 @@ from rsrepro.models._ultralytics import modules
 from rsrepro.models.blocks.sdde import SDDE
 from rsrepro.models.comparisons.blocks import Sdfm
 from rsrepro.models.nms import nms
-from rsrepro.training.fast_path import fuse_for_training
+from rsrepro.training.fusing import fuse_for_training
 
 pytest.importorskip("triton")
 

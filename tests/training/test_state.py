@@ -210,7 +210,7 @@ def test_settings_that_describe_the_machine_are_not_stored(tmp_path, monkeypatch
         networks.append((detector, next(module for module in detector.modules() if hasattr(module, "warm"))))
         networks[-1][1].warm = False
     (trained, _), (fresh, mine) = networks
-    as_built = state.capture(state.holders_of(trained))
+    as_built = state.capture(state.state_containers(trained))
     trained(torch.rand(2, 3, 64, 64))
     state.load_weights(fresh, state.weights_of(trained, as_built))
     assert (mine.warm, mine.place, mine.forward.__globals__["PLACE"]) == (True, "cpu", "cpu")
