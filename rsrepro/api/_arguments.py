@@ -1,5 +1,6 @@
 """Turn the arguments that Python callers give into what the library takes."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,14 @@ def as_path(given: AnyPath | None) -> Path | None:
 
 
 def as_list(given: Any) -> list[Any]:
-    return [given] if isinstance(given, AnyPath) else list(given)
+    """Let one value stand for a list of one. A text must never be read as a list of its letters."""
+    if given is None:
+        return []
+    return [given] if isinstance(given, AnyPath | int) else list(given)
+
+
+def as_paths(given: AnyPath | Sequence[AnyPath]) -> list[Path]:
+    return [Path(each).expanduser() for each in as_list(given)]
 
 
 def open_workspace(workspace: AnyPath | None, **how: bool) -> Workspace:

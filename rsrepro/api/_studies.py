@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rsrepro.api._arguments import AnyPath
+from rsrepro.api._arguments import AnyPath, as_path, as_paths
 from rsrepro.utils import OnProgress, silent
 
 if TYPE_CHECKING:
@@ -47,8 +46,7 @@ def layers(
 
     loaded = None if study is None else load_study(str(study))
     custom, baseline = (loaded.custom, loaded.models[loaded.baseline]) if loaded else ((), None)
-    files = [Path(each).expanduser() for each in code]
-    return list_layers(resolve_model(model, custom, baseline, code=files, fork=Path(fork) if fork else None))
+    return list_layers(resolve_model(model, custom, baseline, code=as_paths(code), fork=as_path(fork or None)))
 
 
 def audit(paper: AnyPath, *, on_progress: OnProgress = silent) -> list[Finding]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rsrepro.api._arguments import AnyPath, as_list, open_workspace
+from rsrepro.api._arguments import AnyPath, as_list, as_paths, open_workspace
 from rsrepro.api._data import split
 from rsrepro.launch.options import LaunchOptions, Observer, SlurmOptions
 
@@ -36,12 +36,12 @@ def plan(
     """Decide which runs a study needs, and train nothing.
 
     Args:
-        paper: ffr, haf, or the path of a study file.
+        paper: The study: the path of its file, or ffr or haf.
         ablation: With no `tables`, True asks for what `ablate` trains, and False for what `reproduce` does.
-        tables: The numbers of the tables to fill.
+        tables: The numbers or names of the tables to fill.
         seeds: How many, counting up from 96, or the seeds themselves. The default is 5, or two for each fold.
         datasets: The names of splits. By default they are those of the study's datasets.
-        models: Train only these.
+        models: Train only these, which need not be rows of the study.
         settings: Changes to the recipe, such as {"epochs": 20}.
         confirm: Train the baseline and `models`, or else the study's claims, on seeds that the split has not seen.
         workspace: By default, $RSREPRO_WORKSPACE or ./rsrepro-work.
@@ -54,8 +54,8 @@ def plan(
     from rsrepro.runs.stages import plan_confirmation
     from rsrepro.studies.plan import plan
 
-    opened = open_workspace(workspace)
-    choices: dict[str, Any] = {"seeds": seeds, "datasets": datasets, "settings": settings}
+    opened, tables, models = open_workspace(workspace), as_list(tables), as_list(models)
+    choices: dict[str, Any] = {"seeds": seeds, "datasets": as_list(datasets), "settings": settings}
     if confirm:
         return plan_confirmation(opened, str(paper), models, tables, **choices)
     request = plan(opened, str(paper), ablation=ablation, tables=tables, models=models, **choices)
@@ -77,7 +77,7 @@ def plan_screen(
     from rsrepro.runs.stages import next_round, plan_screen
 
     opened = open_workspace(workspace)
-    request = plan_screen(opened, str(study), datasets=datasets, settings=settings)
+    request = plan_screen(opened, str(study), datasets=as_list(datasets), settings=settings)
     return next_round(opened, stored_runs(opened).bind(request), retries=True)
 
 
@@ -113,7 +113,7 @@ def plan_comparison(
     from rsrepro.studies.write import write_comparison
 
     opened, names = open_workspace(workspace), [str(model) for model in (baseline, *as_list(models))]
-    files, choices["datasets"] = [Path(file) for file in as_list(code)], as_list(datasets)
+    files, choices["datasets"] = as_paths(code), as_list(datasets)
     study, path = write_comparison(opened, names, choices["datasets"], files, weights, name=name, fork=fork)
     if confirm:
         return plan_confirmation(opened, str(path), [row.model for row in study.tables[0].rows], (), **choices)
@@ -229,4 +229,4 @@ def doctor(*, devices: Sequence[str] = (), workspace: AnyPath | None = None) -> 
     """Check this machine's cards, torch build, kernels and fast path, and yield each finding as it is made."""
     from rsrepro.launch.doctor import examine
 
-    return examine(open_workspace(workspace, migrate=False), devices)
+    return examine(open_workspace(workspace, migrate=False), as_list(devices))

@@ -8,7 +8,7 @@ from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rsrepro.api._arguments import AnyPath, as_list, as_path, open_workspace
+from rsrepro.api._arguments import AnyPath, as_path, as_paths, open_workspace
 from rsrepro.errors import UserError
 from rsrepro.utils import OnProgress, silent
 
@@ -46,8 +46,8 @@ def import_runs(
     """
     from rsrepro.evaluation.importing import import_runs
 
-    paths = [Path(folder) for folder in as_list(folders)]
-    return import_runs(open_workspace(workspace, create=True), paths, dataset, as_path(fork), name, device, on_progress)
+    opened = open_workspace(workspace, create=True)
+    return import_runs(opened, as_paths(folders), dataset, as_path(fork), name, device, on_progress)
 
 
 def predict(
@@ -86,7 +86,7 @@ def predict(
 
     opened = open_workspace(workspace)
     spec = _find_run(opened, run, dataset=dataset, seed=seed)
-    images = find_images([Path(source) for source in as_list(sources)])
+    images = find_images(as_paths(sources))
     predictor = Predictor.of_run(opened, spec, protocol, device, confidence, tile_px)
     numbered = (opened.predictions / f"{spec.id}-{number}" for number in count(1))
     folder = as_path(output) or next(path for path in numbered if not path.exists())
@@ -153,7 +153,7 @@ def export_onnx(
 
     `output` is a file or an existing folder, and by default the workspace's exports/. The rest is as for `predict`.
     """
-    return _export("onnx", run, output, dataset, seed, protocol, workspace)
+    return _export("onnx", run, output, protocol, workspace, dataset=dataset, seed=seed)
 
 
 def export_pt(
@@ -166,26 +166,20 @@ def export_pt(
     workspace: AnyPath | None = None,
 ) -> Export:
     """Write a finished run of stock layers as a checkpoint for Ultralytics. The arguments are `export_onnx`'s."""
-    return _export("pt", run, output, dataset, seed, protocol, workspace)
+    return _export("pt", run, output, protocol, workspace, dataset=dataset, seed=seed)
 
 
 def _export(
-    kind: ExportFormat,
-    run: str,
-    output: AnyPath | None,
-    dataset: str | None,
-    seed: int | None,
-    protocol: ScoringProtocol,
-    workspace: AnyPath | None,
+    kind: ExportFormat, run: str, output: AnyPath | None, protocol: ScoringProtocol, root: AnyPath | None, **which: Any
 ) -> Export:
     from rsrepro.evaluation.export import export_run
 
-    opened = open_workspace(workspace)
-    return export_run(opened, _find_run(opened, run, dataset=dataset, seed=seed), protocol, kind, as_path(output))
+    opened = open_workspace(root)
+    return export_run(opened, _find_run(opened, run, **which), protocol, kind, as_path(output))
 
 
 def _find_run(workspace: Workspace, run: str, **choices: Any) -> RunSpec:
-    """Find a run. A name that fits none, or several versions, means what it does in the report."""
+    """Find a run. If its name fits no run, or several versions of a model, take the run that the report shows."""
     from rsrepro.runs.find import find_run
 
     try:

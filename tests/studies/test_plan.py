@@ -1,5 +1,6 @@
 import pytest
 
+from rsrepro import api
 from rsrepro.errors import UserError
 from rsrepro.studies.plan import plan
 from rsrepro.studies.recipe import parse_settings
@@ -29,6 +30,16 @@ def test_an_ablation_is_eight_rows_by_five_seeds_on_the_splits_present(workspace
     assert len(set(ids(request))) == 40
     assert request.seeds == (96, 97, 98, 99, 100)
     assert (numbers(request), request.missing_datasets, request.overrides) == (["3"], ("dior",), {})
+
+
+def test_in_python_one_value_stands_for_a_list_of_one(workspace):
+    def asked(**choices):
+        return api.plan("haf", seeds=1, workspace=workspace.root, **choices)
+
+    assert asked(datasets="nwpu", models="yolov8n+se") == asked(datasets=["nwpu"], models=["yolov8n+se"])
+    assert asked(tables=4) == asked(tables="4") == asked(tables=[4])
+    with pytest.raises(UserError, match="no table 46"):  # And not tables 4 and 6.
+        asked(tables="46")
 
 
 def test_a_run_that_tables_share_is_listed_once(workspace):
