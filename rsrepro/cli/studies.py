@@ -25,7 +25,7 @@ COUNTING = (
 
 
 def models(
-    paper: Annotated[
+    study: Annotated[
         str | None,
         typer.Option("--study", "--paper", metavar="STUDY", help="Only the rows of a study, ffr or haf."),
     ] = None,
@@ -42,12 +42,12 @@ def models(
 ) -> None:
     """List the models with their measured and published sizes, or the layers of one model."""
     if layers is not None:
-        _print_layers(api.layers(layers, study=paper, code=code or (), fork=fork), as_json)
+        _print_layers(api.layers(layers, study=study, code=code or (), fork=fork), as_json)
         return
     if code or fork:
         raise UserError("--code and --fork go with --layers. A study names them under `code` and `fork`.")
     with progress_bar() as on_progress:
-        listed = api.models(paper, on_progress=on_progress)
+        listed = api.models(study, on_progress=on_progress)
     if as_json:
         console.print(json.dumps([_as_json(row) for row in listed], indent=2))
     else:
@@ -152,18 +152,18 @@ def _print_legend(listed: list["Listed"]) -> None:
 
 
 def audit(
-    paper: Annotated[str, typer.Option("--study", "--paper", metavar="STUDY", help="A study file, ffr or haf.")],
+    source: Annotated[str, typer.Option("--study", "--paper", metavar="STUDY", help="A study file, ffr or haf.")],
 ) -> None:
     """Check a paper's published figures against each other. Needs no data or training."""
     from rsrepro.reports.audit import RULES
     from rsrepro.studies.load import load_study
 
-    study = load_study(paper)
+    study = load_study(source)
     if not any(row.published or row.published_by_class for table in study.tables for row in table.rows):
         console.print(f"{study.title} has no published figures to check.")
         return
     with progress_bar() as on_progress:
-        findings = api.audit(paper, on_progress=on_progress)
+        findings = api.audit(source, on_progress=on_progress)
     console.print(f"The published figures of {study.title}", style="bold underline")
     for rule, heading in RULES.items():
         texts = [finding.text for finding in findings if finding.rule == rule]

@@ -38,13 +38,13 @@ from rsrepro.splits.overlap import find_overlap
 from rsrepro.splits.split import Split
 from rsrepro.splits.store import load_split, verify_content
 from rsrepro.studies.imported import ImportedRow, Member, group_runs, study_text
-from rsrepro.studies.load import PAPERS, study_name
+from rsrepro.studies.load import check_study_name, study_name
 from rsrepro.studies.plan import plan
 from rsrepro.studies.request import RunSpec
 from rsrepro.training.checkpoint import save_tensors, tensors_sha256
 from rsrepro.training.measure import measure
 from rsrepro.training.state import weights_of
-from rsrepro.utils import OnProgress, listed, silent
+from rsrepro.utils import OnProgress, silent
 from rsrepro.workspace import Workspace
 from rsrepro.yaml_reader import read_yaml
 
@@ -76,8 +76,7 @@ def import_runs(
     on_progress: OnProgress = silent,
 ) -> Import:
     """Import runs. `api.import_runs` describes the arguments. A folder that cannot be imported stops no other."""
-    if name is not None and (study_name(Path(f"{name}.yaml")) != name or len(name) > 80):
-        raise UserError(f"--name takes up to 80 letters, digits, - and _, other than {listed(PAPERS)}, not {name!r}.")
+    check_study_name(name)
     importer, done = _Importer(workspace, dataset, fork and fork_package(fork), device, on_progress), Import()
     folders, by_split = find_folders(list(paths)), dict[str, list[str]]()
     for number, path in enumerate(folders):

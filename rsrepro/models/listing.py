@@ -45,10 +45,10 @@ class Listed(NamedTuple):
         return [part.size_note for part in self.model.parts if part.size_note]
 
 
-def list_models(paper: str | None = None, on_progress: OnProgress = silent) -> list[Listed]:
+def list_models(source: str | None = None, on_progress: OnProgress = silent) -> list[Listed]:
     """List the rows of one study. With none, list those of both papers, and then each other built-in module."""
-    studies = [load_study(name) for name in ([paper] if paper else PAPERS)]
-    specs = studies[0].models if paper else built_in_models(studies)
+    studies = [load_study(name) for name in ([source] if source else PAPERS)]
+    specs = studies[0].models if source else built_in_models(studies)
     listed = []
     for name, spec in specs.items():
         published = _printed(studies, name, "params"), _printed(studies, name, "gflops")

@@ -134,7 +134,11 @@ def _why_apart(others: Sequence[Member], member: Member, any_seed: bool = False)
 
 
 def _with_distinct_seeds(runs: list[Member]) -> list[list[Member]]:
-    """Part runs that repeat a seed. Something that no file shows may differ, so only their names can join them."""
+    """Divide runs into groups in which no seed is repeated.
+
+    Two runs with one seed probably differ in a way that their files do not show, such as an edit to the fork. Runs are
+    then grouped only where their folders' names are equal apart from the seed.
+    """
 
     def are_distinct(some: Sequence[Member]) -> bool:
         return len({run.spec.seed for run in some}) == len(some)

@@ -1,4 +1,4 @@
-"""Load a built-in paper or a user's study file as a `Study`."""
+"""Load a study file, which is the user's own or that of one of the two papers, as a `Study`."""
 
 import re
 from collections.abc import Sequence
@@ -8,13 +8,13 @@ from pydantic import ValidationError
 
 from rsrepro.errors import UserError, unknown, within
 from rsrepro.records import list_mistakes
-from rsrepro.studies.candidates import candidate_tables
 from rsrepro.studies.manuscript import read_columns, read_labels, read_quoted, relabelled
 from rsrepro.studies.recipe import Recipe, changed
 from rsrepro.studies.registry import ModelRegistry
 from rsrepro.studies.study import Figure, Provenance, SplitRule, Study
 from rsrepro.studies.study_file import StudyFile
-from rsrepro.studies.tables import make_tables
+from rsrepro.studies.tables import candidate_tables, make_tables
+from rsrepro.utils import listed
 from rsrepro.workspace import Workspace
 from rsrepro.yaml_reader import read_yaml
 
@@ -27,21 +27,27 @@ def study_name(path: Path) -> str:
     return f"own-{name}" if name.lower() in PAPERS else name  # An edited copy must not pass for the paper.
 
 
-def load_study(paper: str, workspace: Workspace | None = None, *, candidates: Sequence[str] | None = None) -> Study:
+def check_study_name(name: str | None) -> None:
+    """Refuse a `--name` that the study would not get back when its file is read."""
+    if name is not None and (study_name(Path(f"{name}.yaml")) != name or len(name) > 80):
+        raise UserError(f"--name takes up to 80 letters, digits, - and _, other than {listed(PAPERS)}, not {name!r}.")
+
+
+def load_study(source: str, workspace: Workspace | None = None, *, candidates: Sequence[str] | None = None) -> Study:
     """Read a study. No code of the user's is run.
 
     Args:
-        paper: A key of `PAPERS`, or the path of a study file.
+        source: A key of `PAPERS`, or the path of a study file.
         workspace: Where to look, if the study's `weights` are a run's id.
         candidates: In place of the study's own tables, make those that confirm these models. With none, screen all.
 
     Returns:
         The study, with the content of the model YAMLs and Python files that it names.
     """
-    if paper.lower() in PAPERS:
-        name, path = paper.lower(), PAPERS[paper.lower()]
+    if source.lower() in PAPERS:
+        name, path = source.lower(), PAPERS[source.lower()]
     else:
-        path = Path(paper).expanduser()
+        path = Path(source).expanduser()
         if not path.is_file():
             raise UserError(f"There is no study file {path}. --study takes a file's path, {' or '.join(PAPERS)}.")
         name = study_name(path)

@@ -14,9 +14,7 @@ def read_labels(file: StudyFile, registry: ModelRegistry) -> dict[str, str]:
     labels: dict[str, str] = {}
     for name, label in file.labels.items():
         with within(f"labels.{name}"):
-            model = registry.resolve(name)
-            if model.name not in registry.models:
-                raise UserError(f"No row has this model. The rows are {', '.join(registry.models)}.")
+            model = registry.resolve_row(name)
             if model.name in labels:
                 raise UserError(f"{model.name} has a label already, under another spelling.")
             if label in labels.values():

@@ -24,7 +24,7 @@ MOST_SEEDS = 1000
 
 def plan(
     workspace: Workspace,
-    paper: str,
+    source: str,
     *,
     ablation: bool = False,
     tables: Sequence[int | str] = (),
@@ -34,25 +34,13 @@ def plan(
     settings: Mapping[str, Value] | None = None,
     study: Study | None = None,
 ) -> Request:
-    """Decide which runs a command asks for.
+    """Decide which runs a command asks for. `api.plan` describes the arguments.
 
-    Args:
-        workspace: Holds the splits. It gets a copy of the study's pretrained weights.
-        paper: ffr, haf, or the path of a study file.
-        ablation: With no `tables`, ask for the study's ablations and not for every table.
-        tables: The numbers of the tables to fill.
-        seeds: How many, counting up from 96, or the seeds themselves. The default is 5, or two for each fold.
-        datasets: The names of splits. By default they are those of the study's datasets.
-        models: Train only these, which need not be rows of the study.
-        settings: Changes to the recipe.
-        study: The study, if it has been read already.
-
-    Returns:
-        The request. Its `run_specs()` are the runs, whether or not they are done already. For a device that
-        lacks half precision, use its `without_amp()`.
+    `source` is the study as the user named it, and `study` may give it if it has been read already. The workspace gets
+    a copy of the study's pretrained weights. For a device that lacks half precision, use the result's `without_amp()`.
     """
     named_seeds = () if seeds is None else _seeds(seeds)
-    study = study or load_study(paper, workspace)
+    study = study or load_study(source, workspace)
     recipe = changed(study.recipe, settings or {})
     only_models = named_models(study, models)
 
@@ -82,7 +70,7 @@ def plan(
         return table.kind == "setup" or (has_model and has_split)
 
     request = Request(
-        paper=paper,
+        paper=source,
         study=study,
         recipe=recipe,
         overrides=differences(recipe, study.recipe),
@@ -93,10 +81,10 @@ def plan(
         extra_tables=tuple(filter(is_filled, extra)),
         only_models=only_models,
         max_det=max_det_for(study, settings or (), splits, recipe),
-        study_file="" if paper.lower() in PAPERS else _relative(Path(paper).expanduser(), workspace.root),
+        study_file="" if source.lower() in PAPERS else _relative(Path(source).expanduser(), workspace.root),
     )
     _keep_weights(workspace, study.models[study.baseline].weights)
-    turns_amp_off = study.recipe.amp and not recipe.amp  # That gives the same runs as a device that lacks it.
+    turns_amp_off = study.recipe.amp and not recipe.amp  # Its runs are those of a device without half precision.
     return request.without_amp() if turns_amp_off else request
 
 
@@ -145,7 +133,7 @@ def max_det_for(
         return {}
     max_det = recipe.max_det
     most_objects = {dataset: split.most_objects or 0 for dataset, split in splits.items()}
-    # Half as many again leaves room for false detections among the true ones.
+    # A cap of 1.5 times the objects leaves room for false detections among the true ones.
     return {dataset: math.ceil(1.5 * most / 100) * 100 for dataset, most in most_objects.items() if most > max_det}
 
 
@@ -210,7 +198,7 @@ def _usual_splits(workspace: Workspace, datasets: Sequence[str]) -> dict[str, Sp
 
 
 def copy_tables(study: Study, patterns: Iterable[Table], split: SplitInfo) -> list[Table]:
-    """Copy tables to another dataset, without their published numbers. Of two that become alike, keep the first."""
+    """Copy tables to another dataset, without their published numbers. Of equal copies, keep the first."""
     tables: dict[object, Table] = {}
     for pattern in patterns:
         if pattern.kind == "setup":

@@ -90,7 +90,7 @@ class _Packer:
         return content
 
     def add_data_files(self, model: ModelSpec, reads: Path) -> None:
-        """Add the files that a model's code reads. The values of environment variables may be secrets, and stay."""
+        """Add the files that a model's code reads. Environment variables may hold secrets, so they are left out."""
         today = self._study.models.get(model.name)
         code = [each.locations.file.resolve() for each in (today.user_code() if today else ()) if each.locations.file]
         for name, sha256 in model.observed.files.items() if model.observed else ():
@@ -103,7 +103,7 @@ class _Packer:
         return (self._folder / Path(text.replace("\\", "/")).expanduser()).resolve()
 
     def _place(self, path: Path, levels: int = 0) -> PurePosixPath:
-        """Keep a file's place in the study's folder. Of any other, keep only the `levels` folders that it needs."""
+        """Choose a file's new path. A file outside the study's folder keeps only the last `levels` of its folders."""
         top = path.parents[min(levels, len(path.parents) - 1)]
         if top.is_relative_to(self._folder):
             return PurePosixPath(path.relative_to(self._folder).as_posix())
@@ -162,7 +162,7 @@ class _Packer:
         path = self._folder / Path(reference).expanduser()
         forks = [part for part in self._study.custom if isinstance(part, ForkYaml) and part.file_name == path.name]
         if not (found := scaled_file(path)):
-            for fork in forks:  # It is named bare, and lies in its fork.
+            for fork in forks:  # The study gives only its name, and the file is in the fork.
                 self._add_yaml(f"{fork.fork_name}/ultralytics/cfg/models/{path.name}", fork.text.encode())
             return reference
         file = found.parent.resolve() / found.name
@@ -179,7 +179,7 @@ class _Packer:
         return str(place.with_name(path.name))
 
     def _add_yaml(self, place: str, content: bytes) -> None:
-        if place not in self.portable.files or place in self.portable.contents:  # Or else the fork has brought it.
+        if place not in self.portable.files or place in self.portable.contents:  # Otherwise it is a fork's file.
             self.portable.add(place, _yaml(parse_yaml(content, unique_keys=False)), "a model file")
 
 

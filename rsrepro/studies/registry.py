@@ -47,7 +47,7 @@ class ModelRegistry:
             self._fork = fork_package(self._path(file.fork)) if file.fork else None
         with within("weights"):
             self._weights = _read_weights(self._path(file.weights), file.weights, workspace) if file.weights else None
-        self.baseline = resolve_model(BASELINE.name)  # Until the study's own is read, which may hold its modules.
+        self.baseline = resolve_model(BASELINE.name)  # For now: the study's own may use the modules that follow.
         with within("imported"):
             self.custom |= imported_models(file.imported, workspace)
         for name, given in file.modules.items():
@@ -65,6 +65,12 @@ class ModelRegistry:
         package = self._path(fork) if fork else self._fork
         model = resolve_model(name, self.custom.values(), self.baseline, self._folder, self._code, package)
         self.custom |= {part.name: part for part in model.custom}
+        return model
+
+    def resolve_row(self, name: str) -> ModelSpec:
+        """Find a model as `resolve` does, and refuse one that no row has."""
+        if (model := self.resolve(name)).name not in self.models:
+            raise UserError(f"No row has this model. The rows are {', '.join(self.models)}.")
         return model
 
     def row(self, model: ModelSpec, label: str = "", *, pretrained: bool = True) -> Row:
@@ -130,8 +136,8 @@ class ModelRegistry:
     def with_option(self, model: ModelSpec, module: str, key: str, value: object) -> ModelSpec:
         """Return a model in which a module has another place, or another value of one option.
 
-        Only a value that the study has written is known to be the model's own. A class's default is not, since the
-        builder offers some options itself.
+        The model is returned unchanged if the study gives the module this value already. A value that equals the
+        class's default still makes a new model, because the builder may pass another value in place of that default.
         """
         given = self._given[module]
         if given.settings:
@@ -260,7 +266,9 @@ def _python_files(path: Path) -> list[Path]:
 
 def _read_weights(path: Path, text: str, workspace: Workspace | None) -> Weights:
     """Find a file, or a run by its folder or id. Of a run, the best epoch's weights are meant."""
-    if not path.exists() and workspace and re.fullmatch("[0-9a-f]{4,16}", text):
+    if not path.exists() and re.fullmatch("[0-9a-f]{4,16}", text):
+        if not workspace:
+            raise UserError(f"This command reads no workspace, so it cannot find the run {text}. Give its folder.")
         runs = sorted(workspace.runs.glob(f"{text}*"))
         if len(runs) != 1:
             raise UserError(

@@ -27,7 +27,7 @@ def row_recipe(recipe: Recipe, settings: Mapping[str, Value]) -> Recipe:
 
 
 def is_baseline(study: Study, model: str) -> bool:
-    """Tell whether a row has the baseline's runs, as a sweep's row with the study's own value may."""
+    """Tell whether a row has the same runs as the baseline. A sweep's row may, if it has the study's own value."""
     specs = (study.models[model], study.models[study.baseline])
     own, baseline = ((spec.network_identity(), row_recipe(study.recipe, spec.settings)) for spec in specs)
     return own == baseline
@@ -77,7 +77,7 @@ class RowRuns(Record):
 class Request(Record):
     """The tables that one command asked for, with their splits, seeds and recipe."""
 
-    paper: str  # What to give `--paper` to ask again: a built-in name, or the study file's path as it was typed.
+    paper: str  # What `--study` was given: ffr, haf, or a study file's path. Stored records know it by this name.
     study: Study
     recipe: Recipe  # What is trained with.
     overrides: dict[str, Value]  # Where the user made it differ from the study's.
@@ -90,7 +90,7 @@ class Request(Record):
     version: int = TRAINING_VERSION
     max_det: dict[str, int] = Field(default_factory=dict)  # By dataset, where crowded images need a higher cap.
     allows_amp: bool = True  # False on a device without half precision, whatever a row's own recipe says.
-    study_file: str = ""  # Its path relative to the workspace. Empty for a built-in paper.
+    study_file: str = ""  # Its path relative to the workspace. Empty for ffr and haf.
     purpose: Purpose = "test"
     # In a screen, how many of the seeds each row has earned so far, by dataset and model.
     seed_counts: dict[str, dict[str, int]] = Field(default_factory=dict)
@@ -111,12 +111,12 @@ class Request(Record):
         return (*map(self.study.table, self.table_numbers), *self.extra_tables)
 
     def without_amp(self) -> "Request":
-        """Adapt the request to a device without half precision. That is no override, and so costs no verdict."""
+        """Adapt the request to a device without half precision. This is no override, so its verdicts are kept."""
         overrides = {key: value for key, value in self.overrides.items() if key != "amp"}
         return self.replace(recipe=changed(self.recipe, {"amp": False}), overrides=overrides, allows_amp=False)
 
     def replace(self, **changes: Any) -> "Request":
-        """Return a request with some fields changed. It has no run ids unless they are given, as they may not fit."""
+        """Return a copy with some fields changed. Its run ids may no longer fit, so they are dropped unless given."""
         return Request(**{name: getattr(self, name) for name in Request.model_fields} | {"runs": {}} | changes)
 
     def model_spec(self, model: str) -> ModelSpec:

@@ -11,7 +11,7 @@ Scores = Mapping[int, float | None]
 """A model's validation score by seed. None is a run that failed or diverged, and a run that is to come is absent."""
 
 ROUNDS = ((1, 1), (3, 3), (5, 9))
-"""Each round's number of seeds, and of how many candidates one takes part: all, the best third, the best ninth."""
+"""For each round, its number of seeds and N, where the best one in N of the candidates take part."""
 
 SCREEN_SEEDS = ROUNDS[-1][0]
 
@@ -41,7 +41,7 @@ def seeds_earned(scores: Mapping[str, Scores], seeds: Sequence[int]) -> dict[str
         earned |= dict.fromkeys(leaders, used)
         if any(seed not in scores[model] for model in leaders for seed in used):
             break
-        # All have the same seeds, so the baseline's score would shift them alike.
+        # All have the same seeds, so subtracting the baseline's score would not change their order.
         finished = {model: _scored(scores[model], used) for model in leaders}
         totals = {model: math.fsum(own.values()) for model, own in finished.items() if len(own) == count}
         leaders = sorted(totals, key=totals.__getitem__, reverse=True)
@@ -51,7 +51,7 @@ def seeds_earned(scores: Mapping[str, Scores], seeds: Sequence[int]) -> dict[str
 def rank(scores: Mapping[str, Scores], baseline: Scores, seeds: Sequence[int]) -> list[Standing]:
     """Sort the candidates, best first: by the round that they reached, then by gain. Those that are out come last.
 
-    A gain from fewer seeds is noisier, so it never passes one that went on to more. The arguments are `seeds_earned`'s.
+    A gain from fewer seeds is noisier, so it never ranks above one from more. The arguments are as for `seeds_earned`.
     """
     standings, reference = [], _scored(baseline, seeds)
     for model, used in seeds_earned(scores, seeds).items():

@@ -1,4 +1,4 @@
-"""Describe a paper, or a user's own experiment, with its tables and figures, as a value that needs no file."""
+"""Describe a study, with its models, tables and figures, as a value that needs no file."""
 
 import re
 from collections.abc import Iterable
@@ -84,7 +84,7 @@ class Table(Record):
     setup            `settings` alone
     """
 
-    number: str  # The paper's, or a name such as "2-mydata" for a table that it lacks.
+    number: str  # Such as "3". A table that the study itself lacks has one such as "2-mydata".
     kind: TableKind
     title: str
     datasets: tuple[str, ...] = ()
@@ -92,7 +92,7 @@ class Table(Record):
     row_heading: str = "Model"
     rows: tuple[Row, ...] = ()
     baseline: str = ""  # The model of the row that gains are measured from.
-    classes: dict[str, str] = Field(default_factory=dict)  # The paper's label of each class, in the paper's order.
+    classes: dict[str, str] = Field(default_factory=dict)  # Each class's label, in the order of the lines.
     printed_as: Literal["percent", "fraction"] = "percent"
     settings: tuple[Setting, ...] = ()
     supplementary: bool = False  # The table of the control or of a sweep.
@@ -142,13 +142,13 @@ class SplitRule(Provenance):
 
 
 class Study(Record):
-    """The models, datasets, recipe, tables and figures of a paper or of a user's experiment."""
+    """The models, datasets, recipe, tables and figures of an experiment, which is a paper's or the user's own."""
 
     name: str  # Safe as a folder's name.
     title: str
     citation: str
     notes: tuple[str, ...]  # Departures from the paper that belong to no single setting.
-    datasets: dict[str, str]  # Names to the paper's labels.
+    datasets: dict[str, str]  # Labels, by name.
     split: SplitRule
     protocol: ScoringProtocol  # The default for its tables.
     recipe: Recipe
@@ -174,7 +174,7 @@ class Study(Record):
 
     @property
     def is_numbered(self) -> bool:
-        """Say whether its tables are known by their numbers, as a paper's are, and not by what they are."""
+        """Say whether its tables are named by number, as a paper's are, and not by a word such as ablation."""
         return not self.tables[0].name
 
     @property

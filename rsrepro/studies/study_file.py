@@ -49,7 +49,7 @@ class FileRecord(Record):
 
 
 def _is_nothing(key: str, value: object) -> bool:
-    """Tell a key that has no value. A label or a class may be called None."""
+    """Tell whether a key has no value. The word None is a value for a label or a class, which may be called so."""
     if key in ("label", "baseline_label", "class", "heading", "title"):
         return value in ("", "~", "null")
     return value == "" or (isinstance(value, str) and typed(value) is None)

@@ -1,4 +1,4 @@
-"""Make a study's tables, from its design or from the rows that it lists."""
+"""Make a study's tables: from its design, from the rows that it lists, or for a screen or a confirmation."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,6 +8,7 @@ from rsrepro.catalog.spec import ModelSpec
 from rsrepro.errors import UserError, unknown, within
 from rsrepro.studies.recipe import Recipe, changed
 from rsrepro.studies.registry import ModelRegistry
+from rsrepro.studies.request import row_recipe
 from rsrepro.studies.study import ACCURACY_METRICS, RUN_FACTS, USUAL_COLUMNS, Printed, Row, Table
 from rsrepro.studies.study_file import ListedTable, StudyFile
 
@@ -21,14 +22,14 @@ def make_tables(file: StudyFile, registry: ModelRegistry, recipe: Recipe) -> tup
         recipe: The study's recipe.
 
     Returns:
-        All the tables, and those that `ablate` fills. The first of the latter ends with the proposed model.
+        All the tables, and those that `ablate` fills. The proposed model is the last row of the first such table.
     """
     if file.tables:
         tables = _listed_tables(file, registry)
         ablations = [table for table in tables if table.kind == "ablation"]
         proposed = registry.models[ablations[0].rows[-1].model]
         datasets = dict.fromkeys(dataset for table in ablations for dataset in table.datasets)
-        # What a paper lacks is numbered apart, and only `reproduce` fills it.
+        # A paper has no control or sweep, so these tables get names in place of numbers. Only `reproduce` fills them.
         extras = [("control", table) for table in _control_tables(file, registry, proposed)]
         extras += [(f"sweep{n}", table) for n, table in enumerate(_sweep_tables(file, registry, recipe, proposed), 1)]
         for (word, table), dataset in product(extras, datasets):
@@ -41,7 +42,7 @@ def make_tables(file: StudyFile, registry: ModelRegistry, recipe: Recipe) -> tup
         drafts += _sweep_tables(file, registry, recipe, proposed)
         published = _published(file, registry)
         places = list(product(drafts, file.datasets))
-        if not any(draft.name == "comparison" for draft in drafts):  # Quoted rows need a table to stand in.
+        if not any(draft.name == "comparison" for draft in drafts):  # Quoted rows are shown in a comparison.
             own = {row.model: row.model_copy(update={"modules": ()}) for row in (drafts[0].rows[0], last_row)}
             draft = _draft("comparison", "Comparison", list(own.values()), registry.baseline.name)
             places += [(draft, dataset) for dataset in file.datasets if dataset in file.quoted]
@@ -54,6 +55,53 @@ def make_tables(file: StudyFile, registry: ModelRegistry, recipe: Recipe) -> tup
     return tables, ablations
 
 
+def candidate_tables(file: StudyFile, registry: ModelRegistry, recipe: Recipe, names: Sequence[str]) -> list[Table]:
+    """Make a table for each dataset, with the baseline first, in place of those of `make_tables`.
+
+    The tables confirm the models that `names` lists. With no names, they are a screen of every candidate.
+    """
+    rows = {row.model: row for row in (registry.baseline_row, *_candidates(file, registry, recipe))}
+    if names:
+        models = [registry.baseline, *map(registry.resolve, names)]
+        rows = {model.name: rows.get(model.name) or registry.row(model) for model in models}
+    if len(rows) < 2:
+        raise UserError(
+            "Name a model other than the baseline." if names else "There is nothing to screen. Add modules or a sweep."
+        )
+    name, title = ("comparison", "Confirmation") if names else ("screen", "Screen")
+    draft = _draft(name, title, list(rows.values()), registry.baseline.name)
+    return [_on_dataset(draft, dataset, str(number), file) for number, dataset in enumerate(file.datasets, 1)]
+
+
+def _candidates(file: StudyFile, registry: ModelRegistry, recipe: Recipe) -> Iterator[Row]:
+    """Yield each module alone, each value of a sweep with its module alone, and each row that the study lists."""
+    baseline = registry.baseline
+    alone, baseline_recipe = {}, row_recipe(recipe, baseline.settings)
+    for name in registry.modules:
+        with within(f"modules.{name}"):
+            is_added = name not in baseline.module_names
+            alone[name] = registry.with_modules(baseline, [name]) if is_added else baseline
+        if is_added:
+            yield registry.ablation_row(alone[name]).model_copy(update={"modules": ()})
+    for key, values in file.sweep.items():
+        module, _, option = key.rpartition(".")
+        with within(f"sweep.{key}"):
+            if module and module.lower() not in alone:
+                raise UserError(unknown("module", module, alone))
+            for value in values:
+                if module:
+                    varied = registry.with_option(alone[module.lower()], module.lower(), option, value)
+                else:
+                    varied = registry.with_setting(baseline, key, str(value))
+                is_baseline_recipe = not module and row_recipe(recipe, varied.settings) == baseline_recipe
+                if varied.name not in registry.models and not is_baseline_recipe:
+                    yield registry.row(varied)
+    with within("rows"):
+        for given in file.rows:
+            yield registry.labelled_row(registry.resolve(given.model, given.fork), given.label)
+    yield from _compared_rows(file, registry)
+
+
 def _draft(name: str, title: str, rows: Sequence[Row], baseline: str, varies: str = "") -> Table:
     """Make a table that has no dataset and no number yet."""
     return Table(
@@ -64,7 +112,7 @@ def _draft(name: str, title: str, rows: Sequence[Row], baseline: str, varies: st
         columns=USUAL_COLUMNS,
         rows=tuple(rows),
         baseline=baseline,
-        supplementary=name not in ("ablation", "comparison"),
+        supplementary=name not in ("ablation", "comparison", "screen"),
         varies=varies,
     )
 
@@ -77,11 +125,7 @@ def _on_dataset(draft: Table, dataset: str, number: str, file: StudyFile) -> Tab
 def _designed_tables(file: StudyFile, registry: ModelRegistry) -> list[Table]:
     """Draft the table of the study's own rows, and then the comparison with the models under `compare`."""
     rows = _given_rows(file, registry) if file.rows else _designed_rows(file, registry)
-    others = []
-    with within("compare"):
-        for name, label in file.compare.items():
-            model = registry.resolve(name)
-            others.append(registry.labelled_row(model, label, pretrained=registry.added_modules(model) is not None))
+    others = list(_compared_rows(file, registry))
     baseline, drafts = registry.baseline.name, []
     if any(row.modules for row in rows) and file.design != "comparison":
         drafts.append(_draft("ablation", "Ablation", rows, baseline))
@@ -89,11 +133,18 @@ def _designed_tables(file: StudyFile, registry: ModelRegistry) -> list[Table]:
     if others or not drafts:
         # The study's last row is its proposed model, and papers print that last.
         order = [*rows[:-1], *others, rows[-1]] if len(rows) > 1 else [*rows, *others]
-        compared = {row.model: row for row in order} | {
-            row.model: row for row in others if row.model in registry.labels
-        }
+        compared = {row.model: row for row in order}
+        compared |= {row.model: row for row in others if row.model in registry.labels}
         drafts.append(_draft("comparison", "Comparison", list(compared.values()), baseline))
     return drafts
+
+
+def _compared_rows(file: StudyFile, registry: ModelRegistry) -> Iterator[Row]:
+    """Make the rows under `compare`. Only the baseline with modules starts from the study's pretrained weights."""
+    with within("compare"):
+        for name, label in file.compare.items():
+            model = registry.resolve(name)
+            yield registry.labelled_row(model, label, pretrained=registry.added_modules(model) is not None)
 
 
 def _designed_rows(file: StudyFile, registry: ModelRegistry) -> list[Row]:
@@ -106,7 +157,7 @@ def _designed_rows(file: StudyFile, registry: ModelRegistry) -> list[Row]:
             f"design: A factorial design takes at most 5 modules, and these would make {2 ** len(modules)} "
             "rows. Use `design: one-at-a-time` or `cumulative`."
         )
-    for name in modules:  # One that does not fit the baseline is no fault of the design.
+    for name in modules:  # Try each alone first, so that an error names the module and not the design.
         with within(f"modules.{name}"):
             registry.with_modules(registry.baseline, [name])
     if file.design == "cumulative":
@@ -201,9 +252,7 @@ def _published(file: StudyFile, registry: ModelRegistry) -> dict[str, dict[str, 
         published[dataset] = {}
         for name, printed in by_model.items():
             with within(f"published.{dataset}.{name}"):
-                model = registry.resolve(name).name
-                if model not in registry.models:
-                    raise UserError(f"No row has this model. The rows are {', '.join(registry.models)}.")
+                model = registry.resolve_row(name).name
                 if model in published[dataset]:
                     raise UserError(f"{model} has figures already, under another spelling.")
                 published[dataset][model] = printed

@@ -16,7 +16,7 @@ from rsrepro.errors import UserError
 from rsrepro.files import write_atomically
 from rsrepro.records import digest
 from rsrepro.splits.info import find_split
-from rsrepro.studies.load import PAPERS, load_study, read_study, study_name
+from rsrepro.studies.load import check_study_name, load_study, read_study
 from rsrepro.studies.study import Study, weights_name
 from rsrepro.utils import listed
 from rsrepro.workspace import Workspace
@@ -67,8 +67,7 @@ def write_comparison(
         raise UserError("Name a baseline and at least one model to compare with it, as in: yolo11n yolo11n+p2")
     if not datasets:
         raise UserError("Name the split to train on, with --dataset.")
-    if name is not None and (study_name(Path(f"{name}.yaml")) != name or len(name) > 80):
-        raise UserError(f"--name takes up to 80 letters, digits, - and _, other than {listed(PAPERS)}, not {name!r}.")
+    check_study_name(name)
     names = [_absolute_model(split_name(model, Path())) for model in models]
     content: dict[str, Any] = {
         "datasets": [find_split(workspace, split).dataset for split in datasets],
@@ -91,7 +90,7 @@ def write_comparison(
     if name is None:
         words = "-vs-".join(row.model for row in (baseline, *others)) + (f"-from-{start.file_name}" if start else "")
         name = re.sub(r"\W+", "-", words)[:60].strip("-")
-        # The words do not say which files are meant. Relative paths keep the name when a project is moved.
+        # Two files may have one name, so their paths are hashed too. These are relative, since a project may move.
         given = (*names, *content["code"], content["fork"], content["weights"])
         files = [word for word in given if Path(word).is_absolute()]
         if files or start or len(words) > 60:

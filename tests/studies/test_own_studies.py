@@ -102,6 +102,7 @@ def test_an_edited_copy_cannot_pass_for_the_paper(load):
         ("modules: [fapd]\npublished: {nwpu: {mwa: {map50: 80}}}", "published.nwpu.mwa: No row"),
         ("modules: [fapd]\npublished: {nwpu: {fapd: {map50: 0.8}}}", "in percent"),
         ("modules: [fapd]\npublished: {nwpu: {fapd: {map50: high}}}", "published.nwpu.fapd.map50"),
+        ("modules: [fapd]\nweights: 3fa2b4", "reads no workspace, so it cannot find the run 3fa2b4"),
         ("modules:\n\tfapd: FAPD", "line 3"),
     ],
 )
