@@ -271,7 +271,7 @@ def full_model_label(parts: Sequence[Entry]) -> str:
 
 
 def _spelling_hint(word: str, names: Iterable[str]) -> str:
-    # Another scale or version is another network, so a near spelling of one is never suggested.
+    # yolo11n is close in spelling to yolo11s and yolo12n, but is another network. So no baseline is suggested.
     candidates = [name for name in names if not re.match(r"yolov?\d|rtdetr", name)]
     close = get_close_matches(word, candidates, n=1, cutoff=0.7)
     suggestion = f"Did you mean '{close[0]}'? " if close else ""

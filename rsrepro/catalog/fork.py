@@ -50,7 +50,7 @@ def read_fork_yaml(
         if is_bare and name.lower() in known:
             return None
         raise UserError(f"There is no model file {path}" + (f", nor has the fork {package} one." if is_bare else "."))
-    read_layers_file(file)  # The fork reads it itself, but without our limits.
+    read_layers_file(file)  # Only to apply our limits, since the fork's own reader has none.
     packed = pack(package)
     fork_name = package.parent.name if package.name == "ultralytics" else package.name
     part = ForkYaml(
@@ -117,7 +117,7 @@ def pack(package: Path) -> bytes:
     Equal sources give equal bytes. Model files and datasets' files are left out, since people add those every day.
     """
     files = _sources(package, "ultralytics")
-    # Beside a package that was edited where pip put it are other installed packages.
+    # If the fork was edited inside site-packages, the modules beside it are other installed packages.
     unread = [] if package.name != "ultralytics" or package.parent.name.endswith("-packages") else list(files.values())
     seen = {"ultralytics"}
     while unread:
@@ -152,7 +152,7 @@ def definitions_digest(packed: bytes, definitions: Mapping[str, Sequence[str]]) 
 @cache
 def parsed(source: bytes) -> ast.Module:
     """Parse a fork's file without its docstrings."""
-    with warnings.catch_warnings(action="ignore"):  # Of escapes in its docstrings.
+    with warnings.catch_warnings(action="ignore"):  # Python warns of invalid escapes in old docstrings.
         return whole_code(decode_source(source))
 
 

@@ -44,7 +44,7 @@ class Imported(Record):
 
 
 def why_not_paired(model: Imported | None, baseline: Imported | None) -> str:
-    """Say, as a clause, why two rows have no gain. None stands for a row that we train. It is empty if they have."""
+    """Say, as a clause, why two rows cannot be compared, or return "" if they can. None is a row that we train."""
     if not (model and baseline):
         return "an imported row is never paired with one that rsrepro trained" if model or baseline else ""
     found = [f"{key} ({ours} against {theirs})" for key, (ours, theirs) in model.differences(baseline).items()]

@@ -66,7 +66,7 @@ def recorded_revisions() -> dict[str, tuple[str, int]]:
 
 @cache
 def builder_digest() -> str:
-    """Hash all the code that builds and measures models. What it has observed holds until that code changes."""
+    """Hash all the code that builds and measures models. When this changes, each `Observed` is made again."""
     return digest([path.read_text(encoding="utf-8") for path in sorted(_ROOT.glob("rsrepro/models/**/*.py"))])
 
 

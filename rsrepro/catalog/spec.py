@@ -121,7 +121,7 @@ class UserYaml(CustomPart):
 
     config: dict[str, Any]
     classes: tuple[UserCode, ...] = ()
-    guesses_arguments: bool = True  # Runs of formats 1 and 2 take the likelier of two readings of a row.
+    guesses_arguments: bool = True  # True in formats 1 and 2, which guessed where a row is now refused as unclear.
     imported: Imported | None = None
 
     def entry(self) -> Entry:
@@ -161,7 +161,7 @@ class ForkYaml(CustomPart):
     fork_name: str
     archive: str = Field(pattern="^[0-9a-f]{64}$")  # The SHA-256 of the fork's packed source.
     file_name: str  # As the user gave it, since the fork reads the scale from it.
-    own_name: str = ""  # Of the file, where that lacks the scale's letter.
+    own_name: str = ""  # The file's real name, which may lack the scale's letter.
     text: str
     imported: Imported | None = None
     # Not stored: the workspace keeps a copy of the archive.
@@ -172,7 +172,7 @@ class ForkYaml(CustomPart):
         return Entry(self.name, self.label, "own", f"{self.name.removesuffix('.yaml')}.yaml")
 
     def identity(self) -> object:
-        """Cover the whole fork. A run's id has `ForkUse.digest` in the place of this."""
+        """Return what identifies the whole fork. Once the row has run, its id uses `ForkUse.digest` instead."""
         return [self.archive, self.file_name, self.text]
 
 
@@ -208,9 +208,9 @@ class Observed(Record):
     variables: dict[str, str | None] = Field(default_factory=dict)  # Of the environment. A SHA-256, or None if unset.
     widths: dict[str, int] = Field(default_factory=dict)  # A control's, by layer.
     fork: ForkUse | None = None
-    is_scheduled: bool = False  # Its code has a set_epoch, which runs of formats 1 and 2 never called.
+    is_scheduled: bool = False  # Its code has a set_epoch. Runs of formats 1 and 2 did not call that method.
     params: int = 0  # As it is trained.
-    by: str = ""  # A hash of the code of ours that built it.
+    by: str = ""  # The `builder_digest()` of the rsrepro that observed it.
 
     def __hash__(self) -> int:
         return hash(self.params)
@@ -231,7 +231,7 @@ class ModelSpec(Record):
     name: str  # Canonical: two spellings of one model have one name.
     custom: tuple[Custom, ...] = ()  # The study's own parts that the name mentions, in its order.
     revisions: tuple[tuple[str, str], ...] = ()  # Of its built-in parts that are not at revision 1, by name.
-    oriented: bool = False  # With a head for rotated boxes. The split decides it, and so its id covers it.
+    oriented: bool = False  # With a head for rotated boxes. The split decides this, so the split's id covers it.
     weights: Weights | None = None
     observed: Observed | None = None  # Set for each run, where `needs_observing`.
     network_name: str = Field("", exclude=True)  # Only in earlier records.

@@ -27,8 +27,8 @@ def whole_code(source: str) -> ast.Module:
 def needed_code(source: str, attribute: str | None, is_own: Callable[[str], bool] = lambda name: False) -> ast.Module:
     """Return `whole_code` without the definitions and imports that `attribute` never names. None keeps them all.
 
-    `is_own` tells the user's own top-level modules. An `import` of one that nothing uses stays, since it is there for
-    what it does, such as filling a registry.
+    `is_own` tells whether a top-level module is the user's. An unused `import` of such a module is kept, since it is
+    there for its side effect, such as filling a registry.
     """
     statements = [single for statement in whole_code(source).body for single in _split(statement)]
     if attribute is None:
@@ -101,10 +101,10 @@ def exports(source: str) -> Sequence[str] | None:
 
 
 def numbered_names(code: ast.Module, helpers: Sequence[ast.Module], meaningful: Collection[str]) -> dict[str, str]:
-    """Number the file's classes and functions whose names mean nothing, so that renaming one changes no outline.
+    """Give a number to each class and function that can safely be renamed, so that renaming it changes no outline.
 
-    A name means something if it is among the `meaningful`, also stands in text or for an attribute or a parameter, or
-    could be looked up or read from its class.
+    A name is kept if the code's behaviour could depend on it: it is among the `meaningful`, or it also appears in a
+    string, an attribute or a parameter. All names are kept if the code looks names up, or reads `__name__`.
     """
     words = {word for tree in (code, *helpers) for word in _other_words(tree)}
     if words & {"__name__", "__qualname__"} or any(map(looks_up_names, (code, *helpers))):

@@ -1,8 +1,8 @@
 """Record a user's class with all the code that it reaches, without running any of it.
 
 Only that part is run and only that part is hashed. So a run's identity covers all the code that made it, while
-comments, layout and the file's other blocks can change without orphaning it. Where the rest of the file could matter,
-as it does to `globals()[name]`, all of the file is run and hashed.
+comments, layout and the file's other blocks can change without giving the run a new id. Where the rest of the file
+could matter, as it does to `globals()[name]`, all of the file is run and hashed.
 """
 
 import ast
@@ -63,7 +63,7 @@ class UserCode(Record):
     source: str
     helpers: dict[str, str] = Field(default_factory=dict)  # The user's own files that it imports, by relative path.
     packages: dict[str, str] = Field(default_factory=dict)  # The versions of the installed packages that it imports.
-    is_guarded: bool = False  # Patches and unrecorded imports are refused. The earliest runs may still need theirs.
+    is_guarded: bool = False  # Patches and unrecorded imports are refused. False in runs from before that check.
     is_whole: bool = False  # All of its file is run, since it may reach a definition that it does not name.
     locations: Locations = Field(Locations(), exclude=True)
 
@@ -152,8 +152,8 @@ def find_class(
         name: The class or function.
         files: The files to look in. One that defines the name is preferred to one that imports it.
         folder: The study's folder.
-        is_stock: Whether Ultralytics has a layer of this name. Only a definition replaces that, and not one that its
-            file leaves out of `__all__`: a fork's files often hold private copies of Conv.
+        is_stock: Whether Ultralytics has a layer of this name. A file then replaces that layer only if it defines the
+            name and has it in any `__all__`, because a fork's files often hold private copies of Conv.
     """
     sources = {path: _read(path) for path in files}
     defining = [path for path in files if name in bound_names(sources[path], definitions=True)]
@@ -290,7 +290,7 @@ class _Imports:
         if _is_standard(top_level):
             return []
         near = PathFinder.find_spec(top_level, self._roots)
-        # As in Python, a mere folder gives way to a real package.
+        # As in Python, an installed package hides a folder that has no __init__.py.
         if not (near and near.origin) and installed_version(top_level):
             return []
         candidates = [spec for spec in (near, _find_top_level(top_level)) if spec]

@@ -69,13 +69,9 @@ def inherits(kind: Any, *names: str) -> bool:
     return any(parent.__name__ in names for parent in getattr(kind, "__mro__", ()))
 
 
-def detr_loss(num_classes: int) -> Any:
-    """Make RT-DETR's loss for one batch. It lists each layer's matched predicted and true boxes in `matches`."""
-    return _detr_loss_class()(num_classes)
-
-
 @cache
-def _detr_loss_class() -> type:
+def detr_loss_class() -> type:
+    """Return RT-DETR's loss for one batch. It lists each layer's matched predicted and true boxes in `matches`."""
     from ultralytics.models.utils.loss import RTDETRDetectionLoss  # This loads every kind of model, which is slow.
 
     class DetrLoss(RTDETRDetectionLoss):

@@ -65,9 +65,8 @@ def build_detector(spec: ModelSpec, num_classes: int, recipe: Recipe) -> Detecto
     detector: Detector
     if spec.fork:
         with PatchGuard(spec) as guard:
-            detector = fork_detector(
-                spec, num_classes, recipe, _Builder(spec, num_classes, recipe, guard).make_losses()
-            )
+            losses = _Builder(spec, num_classes, recipe, guard).make_losses()
+            detector = fork_detector(spec, num_classes, recipe, losses)
     elif not spec.network.is_yaml:
         if spec.oriented:
             raise UserError(f"{spec.network.label} cannot detect rotated boxes. Make a split without --oriented.")
@@ -100,7 +99,8 @@ def _baseline_info(spec: ModelSpec, num_classes: int, recipe: Recipe) -> dict[st
     """Build the plain baseline once, to learn each layer's width and stride."""
     name = spec.network.name
     plain = ModelSpec(name=name, custom=tuple(part for part in spec.custom if part.name == name))
-    if (identity := digest(plain.identity())) not in _baseline_info_cache or plain.user_code():  # It may read.
+    # A user's layer may depend on a file that it reads, so such a baseline is built every time.
+    if (identity := digest(plain.identity())) not in _baseline_info_cache or plain.user_code():
         with forked_generators(), PatchGuard(plain) as guard:
             builder = _Builder(plain, num_classes, recipe, guard)
             layers = read_layers(builder.parser.config)[:-1]
@@ -172,12 +172,8 @@ class _Builder:
             levels = maps_in(gather(head_layer.sources, shapes))
             head = self._make_head(head_layer.row, levels)
             body = LayerGraph(layers, made, int(max(level.stride for level in levels)))
-            losses = self.make_losses()
-            if not inherits(type(head), "RTDETRDecoder"):
-                return yolo_detector(body, head, self._recipe, **losses)
-            if others := [slot for slot in losses if slot != "box_loss"]:
-                raise UserError(f"RT-DETR has a class loss and a matcher of its own, and no {others[0]} slot")
-            return DetrDetector(body, head, self._recipe, **losses)
+            join = DetrDetector if inherits(type(head), "RTDETRDecoder") else yolo_detector
+            return join(body, head, self._recipe, **self.make_losses())
 
     def build_layers(self, layers: Sequence[Layer]) -> tuple[dict[str, nn.Module], dict[str, Shape]]:
         """Return the modules and the shapes of their outputs, both by key."""
@@ -294,7 +290,7 @@ class _Builder:
 
 @contextmanager
 def _class_branch(kind: Any, is_legacy: bool) -> Iterator[None]:
-    """Tell the heads that are made meanwhile which class branch to have. The parser too sets this on their class."""
+    """Choose the class branch of the heads that are made meanwhile, by a flag on their class as the parser does."""
     # A fork's copy of Detect has a flag of its own, which its subclasses inherit.
     copies = [each for each in getattr(kind, "__mro__", ()) if "legacy" in vars(each)][-1:]
     heads = [head for head in (modules.Detect, modules.OBB, modules.OBB26, *copies) if "legacy" in vars(head)]
@@ -320,7 +316,7 @@ def _parameter_names(kind: Any) -> list[str]:
 
 
 def _takes_tensors(function: Callable[..., Any], options: Mapping[str, object]) -> bool:
-    """Tell a function that is a loss, and so needs two arguments beside its options, from one that returns a loss."""
+    """Tell whether a function is a loss, and not a maker of one. A loss needs two arguments beside its options."""
     parameters = inspect.signature(function).parameters
     return sum(each.default is each.empty and name not in options for name, each in parameters.items()) >= 2
 

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from torchvision.ops import box_convert
 
-from rsrepro.models._ultralytics import detr_loss, modules, torch_utils
+from rsrepro.errors import UserError
+from rsrepro.models._ultralytics import detr_loss_class, modules, torch_utils
 from rsrepro.models.detector import DenseDetector, LossTerms, NumberedLayer, SizeHW, Targets
 from rsrepro.models.graph import LayerGraph
 from rsrepro.models.nms import MIN_CONFIDENCE
@@ -25,8 +26,15 @@ class DetrDetector(DenseDetector):
     end2end = True  # It needs no NMS.
 
     def __init__(
-        self, body: nn.Module, head: modules.RTDETRDecoder, recipe: Recipe, box_loss: BoxLoss | None = None
+        self,
+        body: nn.Module,
+        head: modules.RTDETRDecoder,
+        recipe: Recipe,
+        box_loss: BoxLoss | None = None,
+        **other_slots: object,
     ) -> None:
+        if other_slots:
+            raise UserError(f"RT-DETR has a class loss and a matcher of its own, and no {next(iter(other_slots))} slot")
         super().__init__()
         self.body, self.head, self.recipe, self.max_det = body, head, recipe, recipe.max_det
         self.box_loss = box_loss
@@ -60,7 +68,7 @@ class DetrDetector(DenseDetector):
             )
             extra = {"dn_bboxes": noisy_boxes, "dn_scores": noisy_scores, "dn_meta": denoising}
         predictions = torch.cat([encoder_boxes[None], boxes]), torch.cat([encoder_scores[None], scores])
-        criterion = detr_loss(self.head.nc)
+        criterion = detr_loss_class()(self.head.nc)
         parts = criterion(predictions, batch, **extra)
         terms = {
             term: torch.stack([parts[name] for name in parts if name.startswith(start)]).sum()

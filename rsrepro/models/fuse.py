@@ -2,17 +2,15 @@
 
 import copy
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
 
 from rsrepro.models._ultralytics import inherits, modules, torch_utils
-from rsrepro.models.detector import Detector, is_known
+from rsrepro.models.detector import is_known
 from rsrepro.models.fork.detector import ForkDetector
-from rsrepro.models.merging import merge_own_blocks
-
-AnyDetector = TypeVar("AnyDetector", bound=Detector)
+from rsrepro.models.merging import AnyDetector, merge_own_blocks
 
 
 @torch.no_grad()
@@ -24,7 +22,7 @@ def fused(detector: AnyDetector, *, own_merges: bool = True) -> AnyDetector:
 
     Args:
         detector: The detector, which is left as it is.
-        own_merges: False does not ask a user's blocks to merge themselves, which is how formats 1 and 2 counted.
+        own_merges: Ask a user's blocks to merge themselves. Formats 1 and 2 did not, and their controls need False.
     """
     detector = copy.deepcopy(detector).eval()
     if isinstance(detector, ForkDetector):

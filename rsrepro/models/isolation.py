@@ -77,7 +77,7 @@ SETTINGS: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
 
 
 class UserCodeError(UserError):
-    """An error that names its module already, so that a neck which holds that module is not blamed as well."""
+    """An error that names the module at fault already. It is not wrapped again by a neck that holds that module."""
 
 
 def load_user_code(code: UserCode, guard: "PatchGuard") -> Callable[..., Any]:
@@ -262,7 +262,7 @@ class PatchGuard:
                 yield name
         for name, owner, before in self._namespaces.values():
             now = vars(owner)
-            # A new name in a module replaces nothing, while one in a class hides what the class inherits.
+            # A new name in a module is harmless. A new name in a class is a patch, as it may hide an inherited one.
             for key in list(before if isinstance(owner, ModuleType) else {*before, *now}):
                 old, new = before.get(key, _MISSING), now.get(key, _MISSING)
                 if old is not new and _is_patch(key, old, new):
@@ -318,7 +318,7 @@ def _global_hook_tables() -> list[dict]:
 
 
 def _is_patch(key: str, old: object, new: object) -> bool:
-    """Tell a patch from what the libraries do to themselves: they fill caches, and wrap functions on first use."""
+    """Tell whether a change is a patch. The libraries themselves fill caches, and wrap functions on first use."""
     if key == "legacy" or isinstance(new, ModuleType):  # Ultralytics' parser sets `legacy` on its heads.
         return False
     if key.startswith("_") and (old is None or not (callable(new) or callable(old))):

@@ -44,7 +44,7 @@ def merge_own_blocks(detector: AnyDetector) -> AnyDetector:
         faults: dict[str, str] = {}
         merged = _merge("", copy.deepcopy(detector), _calls(copy.deepcopy(detector), whole), faults)
         try:
-            _compare(merged, detector, whole)  # A block may also be used by the one that holds it, without a call.
+            _compare(merged, detector, whole)  # A parent may use a block's weights without calling the block.
         except Exception as error:
             names = [type(block).__name__ for block in detector.modules() if _merging_methods(block)]
             merged, faults = detector, dict.fromkeys(names, f"with its blocks merged, the network {_fault(error)}")
@@ -79,7 +79,7 @@ def _needs_only_self(method: object) -> bool:
 def _calls(detector: Detector, whole: _Call) -> dict[str, _Call]:
     """Run a detector, and return arguments for each block that may merge, by its name.
 
-    They are noise in the shapes that it was given, since the maps of a young network are too faint to show a fault.
+    The arguments are noise in the real inputs' shapes, since an untrained network's maps are too small to show a fault.
     """
     calls = {"": whole}
 
@@ -101,7 +101,7 @@ def _calls(detector: Detector, whole: _Call) -> dict[str, _Call]:
 def _merge(path: str, block: Any, calls: dict[str, _Call], faults: dict[str, str], is_done: bool = False) -> Any:
     """Return a block merged, with all that is inside it. Its own method comes first, as it may need its children.
 
-    `is_done` says that the block which holds it has changed it already. It is no fault if it cannot be merged twice.
+    `is_done` says that its parent's method has merged it already. A failure to merge it again is then not reported.
     """
     problems, before = [], {name: _layout(child) for name, child in block.named_children()}
     for method in _merging_methods(block):
@@ -143,7 +143,7 @@ def _without_unused(block: nn.Module, call: _Call) -> nn.Module:
     for name in [] if isinstance(block, Sized) else list(block._modules):  # A container skips a missing layer.
         trial = copy.deepcopy(block)
         delattr(trial, name)
-        with suppress(Exception):  # It needs that one.
+        with suppress(Exception):  # The block fails without that branch, so the branch stays.
             if all(map(torch.equal, _outputs(trial, call), _outputs(block, call))):
                 block = trial
     return block

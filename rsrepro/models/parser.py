@@ -109,11 +109,12 @@ class Parser:
     def _rule(self, row: YamlRow) -> str:
         """Name the Ultralytics layer whose arguments a user's class gets. The YAML's key `takes` may state that."""
         stated = self.config.get("takes") or {}
-        if isinstance(stated, dict) and row.name not in stated:
-            return _rule_of(self.user_classes[row.name], row, self._guesses)
-        for words, rule in _RULES.items():
-            if isinstance(stated, dict) and stated[row.name] == list(words):
-                return rule
+        if isinstance(stated, dict):
+            if row.name not in stated:
+                return _rule_of(self.user_classes[row.name], row, self._guesses)
+            for words, rule in _RULES.items():
+                if stated[row.name] == list(words):
+                    return rule
         raise UserError(f"`takes` must give {row.name} one of [], [c1], [c1, c2] and [c1, c2, n]")
 
     def _own_convs(self) -> list[Any]:
@@ -136,9 +137,9 @@ def _rule_of(user_class: Any, row: YamlRow, guesses: bool) -> str:
         return _NO_CHANNELS
     given, default = list(row.arguments), signature.parameters[names[0]].default
     with_channels = _fits(signature, ["c1", *given]) and not isinstance(default, bool | float | str)
-    if guesses:
+    if guesses:  # A stored run of format 1 or 2 must get the network that it was trained with.
         return _ONLY_C1 if with_channels and names[0] != "dimension" else _NO_CHANNELS
-    # Forks scale such a number, pass it on or drop it, each by a rule of its own.
+    # A number that may be a width is unclear: some forks scale it, some pass it on as it is, and some drop it.
     has_width = any(type(each) is int and each >= 16 and each % 8 == 0 for each in given)
     if not has_width and not (with_channels and _fits(signature, given)):
         return _ONLY_C1 if with_channels else _NO_CHANNELS

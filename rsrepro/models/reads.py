@@ -1,7 +1,7 @@
 """Record the files and environment variables that a user's code reads, and give it the same ones ever after.
 
 A model is first run under `recording`, and what it reads enters its runs' ids. Under `replaying` it gets those copies,
-on any machine. The code of each model holds its `Reads`, so the stack tells whose read it is.
+on any machine. Each model's modules hold its `Reads` in their globals, so the call stack shows which model is reading.
 """
 
 import builtins
@@ -92,7 +92,7 @@ class Reads:
         return sha256 and os.fsdecode(self._stored(sha256, f"${name}").read_bytes())
 
     def kept(self, sha256: str, content: bytes | None, name: str) -> bytes:
-        """Store a content that is at hand, or else read its copy."""
+        """Store `content` and return it. If it is None, return the stored copy that has this hash."""
         return self._stored(sha256 if content is None else self._keep(content), name).read_bytes()
 
     def note_written(self, place: Path | str) -> None:
@@ -136,14 +136,21 @@ def current_reads() -> Reads | None:
 def recording(workspace: Workspace, model: ModelSpec) -> Iterator[Reads]:
     """Record what the models that are built meanwhile read. Variables that they set are restored afterwards."""
     folders = [code.locations.file.parent for code in model.user_code() if code.locations.file]
-    reads, environment = Reads(workspace.reads, Observed(), [*folders, Path.cwd()], is_recording=True), dict(os.environ)
+    reads = Reads(workspace.reads, Observed(), [*folders, Path.cwd()], is_recording=True)
+    with restored_environment(), _using(reads):
+        yield reads
+
+
+@contextmanager
+def restored_environment() -> Iterator[None]:
+    """Undo every change to the environment variables afterwards."""
+    before = dict(os.environ)
     try:
-        with _using(reads):
-            yield reads
+        yield
     finally:
-        for name in os.environ.keys() - environment.keys():
+        for name in os.environ.keys() - before.keys():
             del os.environ[name]
-        os.environ.update(environment)
+        os.environ.update(before)
 
 
 def replaying(workspace: Workspace, model: ModelSpec) -> AbstractContextManager[None]:
@@ -230,7 +237,7 @@ class _Redirected:
         reads, between = _caller(sys._getframe(1))
         if reads and arguments and isinstance(arguments[0], str | bytes | os.PathLike):
             path, mode = _absolute(arguments[0]), (*arguments[1:], keywords.get("mode"))[0]
-            # Path.mkdir and its like ask whether a path exists for their own ends.
+            # Functions such as Path.mkdir ask whether a path exists, and that is no read by the user's code.
             is_indirect = _in_a_library(between) or (self._use == "exists" and bool(between))
             if isinstance(mode, str) and re.fullmatch("[btU+]*[wax][bt+]*", mode):
                 reads.note_written(path)
@@ -240,7 +247,7 @@ class _Redirected:
 
 
 class _WatchedEnviron(os._Environ):
-    """The class of `os.environ`. A library's own variables are not the user's, also where the user's code calls it."""
+    """The class of `os.environ`. It ignores what a library reads, even if the user's code called that library."""
 
     def __getitem__(self, name: Any) -> Any:
         if not (reads := self._direct_reader()):

@@ -66,11 +66,6 @@ def count_params(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
-def count_flops(module: nn.Module, run: Callable[[], object]) -> int:
-    """Count twice the multiply-adds of every convolution and matrix product that `run` computes in `module`."""
-    return _FlopCounter().count(module, run).total
-
-
 def _count(deployed: Detector, imgsz: int) -> "_FlopCounter":
     for module in deployed.modules():
         if isinstance(module, RegionProposalNetwork):  # Keep the full number of regions, whatever the weights propose.
@@ -81,13 +76,15 @@ def _count(deployed: Detector, imgsz: int) -> "_FlopCounter":
         return _FlopCounter().count(network, lambda: network.run_network(images), network.numbered_layers()[:-1])
 
     try:
-        return on("meta")  # Nothing is computed there.
-    except Exception:  # It reads a tensor's values, or holds one that did not move with it.
+        return on("meta")  # That device works out shapes without computing any values.
+    except Exception:  # The network reads a tensor's values, or holds a tensor that `to` did not move.
         return on("cpu")
 
 
 class _FlopCounter(TorchDispatchMode):
-    """torch's formulas for FLOPs, without its counter, which fails where a layer returns a view of a parameter.
+    """A counter that uses torch's formulas. torch's own counter fails where a layer returns a view of a parameter.
+
+    It counts twice the multiply-adds of every convolution and matrix product.
 
     A block that runs a rearranged form of its equations states their cost in a method `plain_macs(*inputs)`, so that
     the figure describes the architecture whichever form is faster.

@@ -15,7 +15,7 @@ from rsrepro.models.inference import detect_images
 LEAST_SECONDS = {"cpu": 0.1, "cuda": 0.5}
 """How long each network is warmed up, and timed in each half. An idle GPU needs a while to raise its clock."""
 
-LEAST_CORE_SHARE = 0.85  # Of the time in which the networks ran, the timing thread must have had a core for this much.
+LEAST_CORE_SHARE = 0.85  # The timing thread must have run on a core for this share of the networks' time.
 MOST_DRIFT = 1.2  # The largest ratio between a network's median times in the two halves of a sitting.
 GPU_CYCLES_PER_SECOND = 3e9  # No GPU's clock is faster.
 

@@ -55,7 +55,7 @@ def stock_loss(
 
 
 class _OwnClassLoss:
-    """A user's loss in the place of binary cross-entropy. Ultralytics takes one tensor, so it keeps the terms."""
+    """A user's loss in place of binary cross-entropy. It returns zero to Ultralytics, and keeps its named `terms`."""
 
     def __init__(self, criterion: Criterion) -> None:
         self._criterion = criterion

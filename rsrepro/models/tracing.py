@@ -73,7 +73,7 @@ def _run_in_a_layout_that_works(
     try:
         return _run(module, inputs, batch, required)
     except RuntimeError:
-        pass  # A fault that has another cause comes again below.
+        pass  # If the layout was not the cause, the run below raises the error again.
     finally:
         lay_out_kernels(module, torch.contiguous_format)
     vars(module)["needs_contiguous"] = True

@@ -15,7 +15,7 @@ from rsrepro.models.pt_file import Tensors, read_ultralytics_checkpoint
 from rsrepro.runs.old_formats import renamed
 from rsrepro.workspace import Workspace
 
-LEAST_SHARE = 0.05  # Of a model's parameters. The first few layers, which many networks share, hold less.
+LEAST_SHARE = 0.05  # Of a model's parameters. The weights of an unrelated network fit less than this.
 _HEAD_LEVEL = re.compile(r"^(\w*cv\d)\.(\d+)")  # A head's branch, and its level.
 
 
@@ -88,7 +88,7 @@ def _pair_layers(targets: dict[str, Tensors], sources: dict[str, Tensors]) -> li
         pairs = [(targets[key], sources[key]) for key in keys]
     else:
         pairs = _align(targets, sources)
-    # A layer that an edit made starts from scratch, unless the file is of a run with that edit.
+    # A layer that an edit made starts at random, unless the file comes from a run with the same edit.
     for key, target in targets.items():
         if not key.isdigit() and len(_fitting(target, sources.get(key, {}))) == len(target):
             pairs.append((target, sources[key]))
@@ -101,7 +101,7 @@ def _fitting(target: Tensors, source: Tensors) -> list[str]:
 
 
 def _mostly_fits(target: Tensors, source: Tensors) -> bool:
-    """Tell a layer whose input has grown, which keeps most of its tensors, from one of another kind or width."""
+    """Tell whether two layers are of one kind and width. If only the input is wider, most tensors still fit."""
     return target.keys() == source.keys() and 2 * len(_fitting(target, source)) >= len(target)
 
 

@@ -27,7 +27,7 @@ _HEAD_METHODS = (
 
 
 class DetectV8(modules.Detect):
-    """YOLOv8's head. The parent picks its class branch by a flag that parsing any YAML overwrites."""
+    """YOLOv8's head. It has its own `legacy` flag, since parsing any YAML overwrites that of Detect."""
 
     legacy = True
 
@@ -110,7 +110,7 @@ class YoloDetector(DenseDetector):
             self.begin_epoch(0)
         self.assigner = assigner and self._make_assigner(assigner, one_to_one=False)
         self.one2one_assigner = self._make_assigner(assigner, one_to_one=True) if assigner and self.end2end else None
-        # Other heads and parts use Ultralytics' own loss, until the fast path has been compared with it.
+        # Any other head or part starts with Ultralytics' own loss. `use_static_loss` switches it to ours.
         is_usual = head.reg_max == 16 and not (self.end2end or self.oriented or assigner) and class_loss is None
         self._static_loss = is_usual and (box_loss is None or self._criterion(one_to_one=False).takes_mask)
         torch_utils.initialize_weights(self)

@@ -8,7 +8,7 @@ from rsrepro.catalog.names import resolve_model
 from rsrepro.models._ultralytics import modules
 from rsrepro.models.fuse import fused
 from rsrepro.models.listing import size_of
-from rsrepro.models.size import count_flops
+from rsrepro.models.size import _FlopCounter
 from tests.models.networks import NO_TARGETS, SIZE_HW, TARGETS, build, images, settled
 
 # Unfused parameters and GFLOPs for 20 classes at 640 px, measured on separate prototypes of the plain equations.
@@ -77,6 +77,10 @@ def test_fusing_spares_a_shared_convolution_and_an_unusual_order():
     shared = nn.Conv2d(3, 3, 1)
     network = settled(nn.Sequential(shared, nn.BatchNorm2d(3), shared, nn.BatchNorm2d(3), NormLast(3, 3)))
     torch.testing.assert_close(fused(network)(images()), network(images()), rtol=0, atol=1e-3)
+
+
+def count_flops(module, run):
+    return _FlopCounter().count(module, run).total
 
 
 def test_deformable_convolutions_and_attention_are_counted():

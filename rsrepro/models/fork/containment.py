@@ -1,7 +1,7 @@
 """Keep a fork's code off the network and the user's files, and undo the settings that it changes as it loads.
 
-Every release of Ultralytics does some of this, and old ones ignore the variables that turn it off. This stops their
-habits. It is no defence against hostile code, which is why `rsrepro trust` exists.
+Every release of Ultralytics goes online, writes settings or patches libraries, and old ones ignore the variables that
+turn this off. This module stops that. It is no defence against hostile code, which is why `rsrepro trust` exists.
 """
 
 import io
@@ -80,7 +80,7 @@ def contained() -> Iterator[None]:
         for read, write in [*SETTINGS.values(), *_THREADS]:
             undo.callback(_restore, read, write, read())
         undo.callback(_remove_sizes)
-        undo.callback(_restore_environment, dict(os.environ))
+        undo.enter_context(reads.restored_environment())
         undo.callback(sys.path.__setitem__, slice(None), list(sys.path))
         undo.callback(setattr, logger, "handlers", list(logger.handlers))
         undo.callback(logging.disable, logging.root.manager.disable)
@@ -103,13 +103,7 @@ def _restore(read: Any, write: Any, value: object) -> None:
 
 
 def _remove_sizes() -> None:
-    """Remove what old parsers note on the class of a layer, also where that class is torch's."""
+    """Remove the parameter count `np` that old parsers leave on torch's classes. It would look like a patch."""
     for kind in vars(torch.nn).values():
         if isinstance(kind, type) and "np" in vars(kind):
             delattr(kind, "np")
-
-
-def _restore_environment(before: dict[str, str]) -> None:
-    for name in set(os.environ) - set(before):
-        del os.environ[name]
-    os.environ.update(before)

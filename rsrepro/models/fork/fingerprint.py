@@ -94,7 +94,7 @@ class Fingerprint:
                 return sorted(str(self._describe(each)) for each in value)
             return [self._describe(each) for each in value]
         if not self._is_new(value):
-            return self._seen[id(value)][0]  # Which one it is shows which layers share their weights.
+            return self._seen[id(value)][0]  # A repeated object counts by its number, which shows shared weights.
         kind = self._describe(type(value), is_used=True)
         if isinstance(value, dict):
             return [kind, [[self._describe(key), self._describe(each)] for key, each in value.items()]]
@@ -191,7 +191,7 @@ class Fingerprint:
 
 
 def _is_member(name: str, value: object) -> bool:
-    """Tell what a class defines from what Python adds to it, which depends on the version."""
+    """Tell whether the class itself defines a member. Those that Python adds depend on its version."""
     return not name.startswith("__") or (callable(value) and not name.startswith("__annotate"))
 
 

@@ -29,7 +29,7 @@ from rsrepro.utils import listed
 
 # The package's __init__ imports these for its users. They need many more packages, and no network needs them.
 _NOT_NEEDED = {"data", "engine", "hub", "models", "solutions", "trackers"}
-# Kits of modules import these for a few of their blocks. They must be compiled for a GPU, so only those blocks ask.
+# Large forks import these for a few blocks. They must be compiled for a GPU, so only a row that uses one needs it.
 _COMPILED = {"mmcv", "DCNv3", "DCNv4", "mamba_ssm", "causal_conv1d", "selective_scan_cuda", "flash_attn", "natten"}
 _PIP_NAMES = {
     "cpuinfo": "py-cpuinfo",
@@ -151,11 +151,11 @@ class ForkCopy(MetaPathFinder, Loader):
         if f"{self.prefix}.{top_level}" in sys.modules or top_level == "ultralytics":
             return True
         places = [Path(place).resolve() for place in sys.path if place.startswith(str(self.folder))] + [self.folder]
-        if top_level in self._absent:  # It may count on its author's IDE, which puts more folders on the path.
+        if top_level in self._absent:  # The fork may rely on its author's IDE, which adds folders to sys.path.
             package = self.folder / "ultralytics"
             places += [Path(importer).parent if importer else package, package / "nn", package]
         for place in map(str, places):
-            # As in Python, a mere folder gives way to an installed package.
+            # As in Python, an installed package hides a folder that has no __init__.py.
             if (spec := PathFinder.find_spec(top_level, [place])) and (spec.origin or not find_spec(top_level)):
                 self._root.__path__.insert(0, place)
                 return True

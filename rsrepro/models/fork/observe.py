@@ -75,7 +75,7 @@ def _origin(detector: ForkDetector, part: ForkYaml) -> str:
 def _differences(
     detector: ForkDetector, spec: ModelSpec, recipe: Recipe, images: Tensor, targets: Targets, step: Tensor
 ) -> Iterator[str]:
-    """Find the fork's edits to what a stock row has too. Its author may have forgotten them."""
+    """Say where the fork's loss or stock layers differ from Ultralytics'. Its author may have forgotten an edit."""
     head, size_hw = detector.model.model[-1], (images.shape[2], images.shape[3])
     has_own_loss, as_stock = detector.stock is None, copy.deepcopy(detector)
 
@@ -135,7 +135,7 @@ def _stock_network(detector: ForkDetector, spec: ModelSpec, recipe: Recipe) -> D
 
 @torch.no_grad()
 def _fusing_fault(detector: ForkDetector, images: Tensor) -> list[str]:
-    """Check that the fork's `fuse` keeps the scores. The norms first see the images, or all maps would be faint."""
+    """Check that the fork's `fuse` keeps the scores. The norms are fitted first, or every map would be near zero."""
     trial, size_hw = copy.deepcopy(detector).eval(), (images.shape[2], images.shape[3])
     for norm in trial.modules():
         if isinstance(norm, torch.nn.BatchNorm2d):

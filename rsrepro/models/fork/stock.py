@@ -22,7 +22,7 @@ class _Head(nn.Module):
         vars(self).update({name: getattr(head, name) for name in ("nc", "reg_max", "stride") if hasattr(head, name)})
 
     def forward(self, outputs: Any, batch: dict[str, Any]) -> Any:
-        """Run RT-DETR, whose decoder also sees the true boxes. `outputs` are the images and a function of those."""
+        """Run RT-DETR, whose decoder also sees the true boxes. `outputs[1]` runs the fork's model on a batch."""
         found = outputs[1](batch)
         if denoising := (found if self.training else found[1])[4]:  # Earlier releases add noise to every true box.
             denoising.setdefault("dn_gt_idx", torch.arange(len(batch["cls"])).split(batch["gt_groups"]))
@@ -36,11 +36,8 @@ class OBB(_Head):
 def loss_only_detector(head: Any, task: str, recipe: Recipe, losses: Mapping[str, Any]) -> Detector:
     """Make a stock detector without layers, whose `loss_terms` fit a fork's head."""
     outline: Any = (OBB if task == "obb" else _Head)(head)
-    if task != "detr":
-        return yolo_detector(nn.Identity(), outline, recipe, **losses)
-    if others := [slot for slot in losses if slot != "box_loss"]:
-        raise UserError(f"RT-DETR has a class loss and a matcher of its own, and no {others[0]} slot")
-    return DetrDetector(nn.Identity(), outline, recipe, **losses)
+    join = DetrDetector if task == "detr" else yolo_detector
+    return join(nn.Identity(), outline, recipe, **losses)
 
 
 def stock_outputs(result: Any, head: Any) -> list[Tensor]:
