@@ -157,7 +157,7 @@ def _balance_table(made: "MadeSplit") -> "Table":
     info = made.info
     names = [f"fold {fold.fold}" for fold in info.folds] or ["train", "val"]
     names += ["test"] * bool(info.test_images) + ["train %"] * (not info.folds)
-    for what in ("Objects", "Source images" if info.tiling else "Images"):
+    for what in ("Objects", "Source\nimages" if info.tiling else "Images"):
         for heading in (f"{what}\n{names[0]}", *names[1:]):
             table.add_column(heading, justify="right", no_wrap=True)
     for row in (*made.balance, made.total):
