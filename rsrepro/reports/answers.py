@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 
 from rsrepro.reports.corrections import Change, Family
-from rsrepro.reports.experiment import Experiment, RowRuns
+from rsrepro.reports.experiment import Experiment, RowRuns, once
 from rsrepro.reports.fairness import inherited_less, why_unfair
-from rsrepro.reports.gains import gain_over, once
+from rsrepro.reports.gains import gain_over
 from rsrepro.reports.power import Noise, outlook
 from rsrepro.reports.statistics import FEWEST_SEEDS, LEVEL, Answer, Estimate, Interval, does_it_help
 from rsrepro.runs.tries import change_id, recipe_id, tried_rows
@@ -17,8 +17,7 @@ from rsrepro.utils import counted
 class Judgement:
     """What can be said of one row's gain in one kind of mAP."""
 
-    p_holm: float | None = None  # On new images where the gain has that interval, and else on these.
-    is_main: bool = False  # It is a claim of its study, and no other row of a table.
+    p_holm: float | None = None  # For seeds and images together. It is for the seeds alone if that is all we know.
     instability: str = ""  # Such as "3 of 5 seeds diverged". The row then has no answer and no verdict.
     answer: Answer | None = None
     why_no_answer: str = ""  # As a clause, wherever a stable row's gain in mAP has no answer.
@@ -46,10 +45,7 @@ def judge(experiment: Experiment, model: str, baseline: str, dataset: str, metri
     gain = gain_over(experiment, model, baseline, dataset, metric)
     if judgement.answer is not Answer.UNDECIDED or gain is None:
         return judgement
-    looks = (
-        family.look_share(change, _shared_seeds(experiment, model, baseline, dataset)),
-        family.next_look_share(change),
-    )
+    looks = _look_share(experiment, model, baseline, dataset), family.next_look_share(change)
     found = outlook(Noise.of([gain]), experiment.splits[dataset], gain.seeds, family.tests(change), *looks)
     advice = f"The smallest gain that this design would probably find is {found.points} points. {found.advice}"
     if gain.scenes < FEW_SCENES:
@@ -73,43 +69,22 @@ def tries_note(experiment: Experiment, dataset: str) -> str:
     return f"{in_all} Answers are corrected for the {family_size} with this recipe and these seeds{others}."
 
 
-def method_sentences(experiment: Experiment) -> list[str]:
-    """Describe the statistics, for a manuscript's methods."""
-    if not any(len(row.done) > 1 for row in experiment.rows.values()):
-        return ["No model has more than one finished seed, so no spread or interval is given."]
-    sentences = [
-        "Scores are means ± sample standard deviations over seeds. A gain is the mean paired difference from the "
-        "baseline over the seeds that both models finished, with a 95% t interval."
-    ]
-    if any(split.folds and not split.test_images for split in experiment.splits.values()):
-        sentences.append("On folds, each run is scored on its own fold, and the mean is over the runs of all folds.")
-    if analyses := [each for key in experiment.rows for each in experiment.analyses(*key).values()]:
-        sentences.append(
-            "A second interval adds the variance that the seeds' gains share under a paired bootstrap of scenes "
-            f"({len(analyses[0].map50)} draws). A change is said to help only if it passes that test at 5% with Holm's "
-            "correction for the changes tried, and at a stricter level if seeds were added later."
-        )
-    return [*sentences, *filter(None, (tries_note(experiment, dataset) for dataset in experiment.splits))]
-
-
 @once
 def _answer(experiment: Experiment, model: str, baseline: str, dataset: str, metric: str) -> Judgement:
-    """Judge a gain under the experiment's own protocol, without the words that need a second look."""
+    """Give the answer under the experiment's own protocol. `judge` adds the advice and further caveats."""
     family, change = _family(experiment, dataset), _change(experiment, model, baseline, dataset)
     gain = gain_over(experiment, model, baseline, dataset, metric)
     p_holm = _corrected_p_values(experiment, dataset, metric).get(change)
-    if (model, baseline) not in _tried_pairs(experiment, dataset):  # Against the control, a row has a second p-value.
+    if (model, baseline) not in _tried_pairs(experiment, dataset):  # A gain over the control is no try of its own.
         p_value = _p_value(experiment, model, baseline, dataset, metric)
         p_holm = p_value and min(1.0, p_value * family.tests(change))
-    judgement = Judgement(
-        p_holm=p_holm, is_main=family.is_claim(change), instability=_instability(experiment.runs(model, dataset))
-    )
+    judgement = Judgement(p_holm=p_holm, instability=_instability(experiment.runs(model, dataset)))
     if judgement.instability:
         return judgement
     if reason := _why_no_answer(experiment, model, baseline, dataset, gain):
         return replace(judgement, why_no_answer=reason)
     assert gain and gain.new_images_interval and p_holm is not None
-    tests, look = family.tests(change), family.look_share(change, _shared_seeds(experiment, model, baseline, dataset))
+    tests, look = family.tests(change), _look_share(experiment, model, baseline, dataset)
     # With nothing to correct for, the interval alone decides. The p-value is interpolated, and may differ by a hair.
     corrected_p = p_holm if tests > 1 or look < 1 else 0.0
     answer, caveats = does_it_help(gain.new_images_interval, experiment.study.worthwhile / 100, corrected_p), []
@@ -167,14 +142,14 @@ def _corrected_p_values(experiment: Experiment, dataset: str, metric: str) -> di
 def _p_value(experiment: Experiment, model: str, baseline: str, dataset: str, metric: str) -> float | None:
     if (gain := gain_over(experiment, model, baseline, dataset, metric)) is None:
         return None
-    change, seeds = _change(experiment, model, baseline, dataset), _shared_seeds(experiment, model, baseline, dataset)
-    # Fewer seeds give no answer, and so are no look.
-    look = _family(experiment, dataset).look_share(change, seeds) if len(seeds) >= FEWEST_SEEDS else 1.0
+    # With too few seeds no answer is given, so there is no look to correct for.
+    look = _look_share(experiment, model, baseline, dataset) if gain.seeds >= FEWEST_SEEDS else 1.0
     return gain.p_value_at_look(look) or gain.p_value
 
 
-def _shared_seeds(experiment: Experiment, model: str, baseline: str, dataset: str) -> set[int]:
-    return set(experiment.runs(model, dataset).seeds("done")) & set(experiment.runs(baseline, dataset).seeds("done"))
+def _look_share(experiment: Experiment, model: str, baseline: str, dataset: str) -> float:
+    seeds = experiment.shared_seeds((model, baseline), dataset)
+    return _family(experiment, dataset).look_share(_change(experiment, model, baseline, dataset), seeds)
 
 
 def _instability(runs: RowRuns) -> str:

@@ -10,7 +10,7 @@ from decimal import Decimal
 from itertools import combinations, product
 from typing import Literal, NamedTuple, Protocol
 
-from rsrepro.reports.experiment import model_names
+from rsrepro.reports.experiment import Experiment, model_names, once
 from rsrepro.studies.study import ACCURACY_METRICS, Metric, Study, Table
 from rsrepro.utils import listed
 
@@ -88,6 +88,13 @@ def audit(study: Study, sizes: Mapping[str, BuiltSize] | None = None) -> list[Fi
     numbers = list(_numbers(study))
     internal = (finding for rule in (_order, _mean, _repeat, _conflict) for finding in rule(numbers))
     return [*internal, *_size(study, numbers, sizes or {})]
+
+
+@once
+def audit_findings(experiment: Experiment) -> list[Finding]:
+    """Audit an experiment's study, checking each model's size on the first dataset where it was measured."""
+    sizes = {model: runs.costs[0] for (model, _), runs in reversed(experiment.rows.items()) if runs.costs}
+    return audit(experiment.study, sizes)
 
 
 def models_with_published_size(study: Study) -> list[str]:

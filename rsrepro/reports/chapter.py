@@ -1,19 +1,19 @@
-"""Build all that the report says of one experiment, but for its figures."""
+"""Build all that the report says of one experiment, except its figures."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import count
 from string import ascii_lowercase
 
 from rsrepro.errors import unknown
 from rsrepro.reports import commands, formatting, methods, passages, summary
-from rsrepro.reports.comparisons import Comparison, headline_gains
+from rsrepro.reports.comparisons import headline_gains
 from rsrepro.reports.experiment import Experiment, file_stem
 from rsrepro.reports.render.table import Chapter, PrintedTable
 from rsrepro.reports.screen import screen_chapter
 from rsrepro.reports.statistics import Answer
-from rsrepro.reports.tables import analyses, costs, published, setup
+from rsrepro.reports.tables import analyses, costs, setup, verdicts
 from rsrepro.reports.tables.results import results_table
 from rsrepro.studies.request import is_baseline
 from rsrepro.studies.study import Table
@@ -24,16 +24,15 @@ def short_chapter(experiment: Experiment) -> Chapter:
     """Give an experiment's title and findings, which are all that the index shows."""
     if experiment.purpose == "screen":
         return screen_chapter(experiment, _title(experiment))
-    gains = headline_gains(experiment)
     return Chapter(
         study=experiment.study.name,
         folder=experiment.folder,
         title=_title(experiment),
         is_numbered=experiment.study.is_numbered,
-        headlines=tuple(summary.headlines(experiment, gains)),
-        summary=tuple(summary.findings(experiment, gains)),
+        headlines=tuple(summary.headlines(experiment)),
+        summary=tuple(summary.findings(experiment)),
         progress=_progress(experiment),
-        next_steps=tuple(_confirmations(experiment, gains)),
+        next_steps=tuple(_confirmations(experiment)),
     )
 
 
@@ -42,61 +41,50 @@ def full_chapter(experiment: Experiment, everything: Sequence[Experiment], on_pr
     if experiment.purpose == "screen":
         return short_chapter(experiment)
     experiment.load_analyses(on_progress)
-    study, findings = experiment.study, published.audit_findings(experiment)
-    footnotes = published.footnotes_by_cell(findings)
-    gains = headline_gains(experiment)
+    study, suffix = experiment.study, formatting.title_suffix(experiment)
     shown = [table for table in experiment.tables if experiment.datasets(table)]
+    supplementary = (f"S{number}" for number in count(1))
 
-    def captioned(tables: Iterable[PrintedTable]) -> tuple[PrintedTable, ...]:
-        suffix = formatting.title_suffix(experiment)
-        titles = ((table, study.captions.get(table.name, table.title)) for table in tables)
-        return tuple(
-            replace(table, title=title.removesuffix(".") + suffix if suffix else title) for table, title in titles
-        )
+    def completed(table: PrintedTable) -> PrintedTable:
+        """Give a table the study's caption for it, and a supplementary number if it has no other."""
+        title = study.captions.get(table.name, table.title)
+        title = title.removesuffix(".") + suffix if suffix else title
+        return replace(table, title=title, number=table.number or next(supplementary))
 
     # A table that the study file does not number gets the next free number.
     free = map(str, count(1 + sum(table.number.isdigit() for table in study.tables)))
     numbers = [table.number if study.is_numbered or table.number.isdigit() else next(free) for table in shown]
-    results = [_with_subtables(experiment, *each, footnotes) for each in zip(shown, numbers, strict=True)]
-    supplementary = (f"S{number}" for number in count(1))
-    has_intervals = any(each.instability or (each.gain and each.gain.seeds > 1) for each in gains)
-    verdicts = [published.verdicts_table(experiment, gains, next(supplementary))] if has_intervals else []
-    architectures = []
-    for dataset in experiment.splits:
-        lead = summary.lead_gain(experiment, gains, dataset)
-        if table := costs.architecture_table(experiment, lead.model if lead else study.baseline, dataset, ""):
-            architectures.append(replace(table, number=next(supplementary)))
+    results = [_with_subtables(experiment, *each) for each in zip(shown, numbers, strict=True)]
+    answers = verdicts.verdicts_table(experiment)
     chapter = replace(
         short_chapter(experiment),
         citation=study.citation,
-        limits=tuple(summary.limits(experiment, gains)),
+        limits=tuple(summary.limits(experiment)),
         history=_earlier_versions(experiment, everything),
-        overview=summary.overview(experiment, gains),
-        verdicts=next(iter(captioned(verdicts)), None),
-        results=tuple(map(captioned, results)),
-        passages=passages.passages(experiment, findings),
-        setup=captioned([*architectures, *setup.setup_tables(experiment, supplementary)]),
+        overview=summary.overview(experiment),
+        verdicts=completed(answers) if answers else None,
+        results=tuple(tuple(map(completed, group)) for group in results),
+        passages=passages.passages(experiment),
+        setup=tuple(map(completed, (*_architectures(experiment), *setup.setup_tables(experiment)))),
         methods=methods.methods_paragraph(experiment) if experiment.has_results else "",
         not_run=commands.tables_not_run(experiment, shown),
     )
     return replace(chapter, warnings=() if experiment.earlier else tuple(_warnings(experiment, chapter)))
 
 
-def _with_subtables(
-    experiment: Experiment, table: Table, number: str, footnotes: published.Footnotes
-) -> tuple[PrintedTable, ...]:
+def _with_subtables(experiment: Experiment, table: Table, number: str) -> tuple[PrintedTable, ...]:
     """Return one of the study's tables, followed by its lettered subtables."""
-    subtables = (each for each in _subtables(experiment, table, footnotes) if each and each.rows)
+    subtables = (each for each in _subtables(experiment, table) if each and each.rows)
     stem = number if number[-1].isdigit() else f"{number}-"
     lettered = (replace(each, number=stem + letter) for each, letter in zip(subtables, ascii_lowercase, strict=False))
     return replace(results_table(experiment, table), number=number), *lettered
 
 
-def _subtables(experiment: Experiment, table: Table, footnotes: published.Footnotes) -> Iterator[PrintedTable | None]:
+def _subtables(experiment: Experiment, table: Table) -> Iterator[PrintedTable | None]:
     """Yield a table's subtables in the order of their letters. One that does not apply is None or has no rows."""
     if not any(row.done for row in experiment.row_runs(table)):
         return
-    yield published.gains_subtable(experiment, table, footnotes)
+    yield verdicts.gains_subtable(experiment, table)
     if table.kind == "per_class":
         return
     if any(len(row.finished_seeds) > 1 for row in experiment.row_runs(table)):
@@ -105,7 +93,7 @@ def _subtables(experiment: Experiment, table: Table, footnotes: published.Footno
     yield analyses.subsets_subtable(experiment, table)
     if table.supplementary and table.name:
         return
-    # These two take a column for each class or kind, so of a paper's tables only a dataset's first has them.
+    # These two are wide, and a paper has many tables. So only its first table on each dataset gets them.
     dataset, *others = experiment.datasets(table)
     first = next(each for each in experiment.tables if dataset in experiment.datasets(each))
     if table.name or (not others and table is first):
@@ -113,19 +101,27 @@ def _subtables(experiment: Experiment, table: Table, footnotes: published.Footno
         yield analyses.errors_subtable(experiment, table, dataset)
     yield analyses.protocols_subtable(experiment, table)
     yield analyses.object_sizes_subtable(experiment, table)
-    yield published.cost_subtable(experiment, table, footnotes)
+    yield costs.cost_subtable(experiment, table)
 
 
-def _confirmations(experiment: Experiment, gains: Sequence[Comparison]) -> Iterator[tuple[str, str]]:
+def _architectures(experiment: Experiment) -> Iterator[PrintedTable]:
+    """Tabulate the layers of the model that each dataset's answer is about."""
+    for dataset in experiment.splits:
+        lead = summary.lead_gain(experiment, dataset)
+        if table := costs.architecture_table(experiment, lead.model if lead else experiment.study.baseline, dataset):
+            yield table
+
+
+def _confirmations(experiment: Experiment) -> Iterator[tuple[str, str]]:
     """Say how to test the promising rows of each dataset on other seeds."""
+    gains = headline_gains(experiment)
     for dataset in experiment.splits:
         own = [each for each in gains if each.dataset == dataset and is_baseline(experiment.study, each.baseline)]
-        helping = {each.model for each in own if each.answer is Answer.HELPS}  # In the other mAP.
+        helping = {each.model for each in own if each.answer is Answer.HELPS}  # In either mAP.
         models = dict.fromkeys(x.model for x in own if x.answer is Answer.PROMISING and x.model not in helping)
         if models and experiment.purpose == "test" and not commands.obstacle(experiment, [dataset]):
-            command = commands.training_command(
-                experiment, ["ablate", "--confirm"], [dataset], models, with_seeds=False
-            )
+            words = ["ablate", "--confirm"]
+            command = commands.training_command(experiment, words, [dataset], models, with_seeds=False)
             yield "To test what is promising on other seeds:", command
 
 
@@ -145,7 +141,7 @@ def _title(experiment: Experiment) -> str:
 
 
 def _progress(experiment: Experiment) -> str:
-    """Count the runs by state, unless all are done: that would read as if the whole study had been tested."""
+    """Count the runs by state. Say nothing if all are done, which could suggest that the whole study was tested."""
     runs = experiment.all_runs
     states = Counter(run.state for run in runs)
     if states["done"] == len(runs):

@@ -36,10 +36,14 @@ def training_command(
     is_usual = seeds == tuple(range(FIRST_SEED, FIRST_SEED + len(seeds)))
     if with_seeds:
         options += [("--seeds", str(len(seeds)))] if is_usual else [("--seed", str(seed)) for seed in seeds]
-    options += [("--set", assignment) for assignment in formatting.assignments(experiment.overrides)]
-    if experiment.is_in_full_precision:
-        options.append(("--set", "amp=false"))
-    return command(experiment, words[0], *study, *words[1:], *(word for option in options for word in option))
+    further = [*words[1:], *(word for option in options for word in option), *set_options(experiment)]
+    return command(experiment, words[0], *study, *further)
+
+
+def set_options(experiment: Experiment) -> list[str]:
+    """Write the `--set` options that turn the study's recipe into this experiment's."""
+    settings = experiment.overrides | ({"amp": False} if experiment.is_in_full_precision else {})
+    return [word for assignment in formatting.assignments(settings) for word in ("--set", assignment)]
 
 
 def fill_commands(experiment: Experiment, table: Table) -> list[str]:
@@ -61,7 +65,7 @@ def fill_commands(experiment: Experiment, table: Table) -> list[str]:
 def confirmations(experiment: Experiment, dataset: str) -> dict[tuple[str, ...], bool]:
     """Return the words that repeat each confirmation on a dataset, and whether it is finished.
 
-    Each has seeds of its own, which its rows lead back to.
+    The words name no seeds, because `--confirm` finds the same seeds again for the same rows.
     """
     asked: dict[tuple[str, ...], bool] = {}
     for request in experiment.source.requests:
@@ -75,7 +79,7 @@ def confirmations(experiment: Experiment, dataset: str) -> dict[tuple[str, ...],
 
 
 def tables_not_run(experiment: Experiment, shown: Sequence[Table]) -> tuple[str, str] | None:
-    """Name the study's tables that have no runs, in place of empty ones, and give a command that fills one."""
+    """Name the study's tables that are left out for lack of runs, and give a command that fills one."""
     study = experiment.study
     missing = [table for table in study.tables if table.kind != "setup" and table not in shown]
     if not study.is_numbered:

@@ -7,7 +7,7 @@ from itertools import product
 from rsrepro.catalog.built_in import Entry
 from rsrepro.reports import formatting
 from rsrepro.reports.answers import Judgement, judge
-from rsrepro.reports.experiment import Experiment
+from rsrepro.reports.experiment import Experiment, once
 from rsrepro.reports.gains import JUDGED_METRICS, gain_over
 from rsrepro.reports.statistics import Estimate, Interval, MeanStd, Verdict, does_it_agree, holm, mean_std
 from rsrepro.runs.tries import is_control_table
@@ -57,12 +57,18 @@ class Comparison(Judgement):
         return self.is_judged and self.published_gain is not None
 
     @property
+    def outcome(self) -> str:
+        """Return its answer, or the words that stand in place of one."""
+        return self.answer or ("unstable" if self.instability else "no answer")
+
+    @property
     def key(self) -> tuple[str, str, str, AccuracyMetric]:
         """Return what is compared, which several tables may have in common."""
         return self.model, self.baseline, self.dataset, self.metric
 
 
-def headline_gains(experiment: Experiment) -> list[Comparison]:
+@once
+def headline_gains(experiment: Experiment) -> tuple[Comparison, ...]:
     """Return each row's gain in mAP50 and mAP50:95, from the first table that has it."""
     gains: dict[object, Comparison] = {}
     for table in (judged for own in experiment.tables for judged in _as_judged(experiment.study, own)):
@@ -71,7 +77,7 @@ def headline_gains(experiment: Experiment) -> list[Comparison]:
                 for each in compare_rows(experiment, table, dataset, metric):
                     if not each.is_baseline:
                         gains.setdefault(each.key, each)
-    return list(gains.values())
+    return tuple(gains.values())
 
 
 def compare_rows(
@@ -163,13 +169,12 @@ def _judged(experiment: Experiment, each: Comparison) -> Comparison:
     if not each.is_judged:
         return each
     model, baseline, dataset, _ = each.key
-    study, gain = experiment.study, each.gain
-    each, prediction = replace(each, **vars(judge(experiment, *each.key))), None
-    if gain and each.is_claim:
-        # The official lists are the only ones that another study can be known to have shared with us.
+    study, each = experiment.study, replace(each, **vars(judge(experiment, *each.key)))
+    if each.gain and each.is_claim:
+        # Only with the official lists do we know that the other study scored the same images.
         same_images = experiment.splits[dataset].kind == "official" and "official" in study.split.alternatives
-        prediction = gain.prediction_interval(study.published_runs, same_images=same_images)
-    each, interval = replace(each, prediction=prediction), each.interval_at_look
+        each = replace(each, prediction=each.gain.prediction_interval(study.published_runs, same_images=same_images))
+    interval, prediction = each.interval_at_look, each.prediction
     if each.published_gain is None or each.instability:
         return each
     reason = _why_not_comparable(experiment, dataset, (model, baseline)) or each.why_no_answer

@@ -32,7 +32,7 @@ class Family:
 
     @property
     def claims(self) -> int:
-        """Return M, the number of claims."""
+        """Count the members that are claims."""
         return sum(self._members.values())
 
     @property
@@ -43,7 +43,7 @@ class Family:
         return self._members.get((change, None), False)
 
     def tests(self, change: Change) -> int:
-        """Return how many tests a change is corrected for: a claim for the claims, and any other row for all."""
+        """Return how many tests to correct a change for: all claims if it is a claim, and otherwise all changes."""
         return max(self.claims if self.is_claim(change) else self.changes, 1)
 
     def corrected(self, p_values: Mapping[Change, float | None]) -> dict[Change, float | None]:
@@ -111,12 +111,12 @@ class Family:
 
     @cached_property
     def _members(self) -> dict[tuple[Change, int | None], bool]:
-        """Say of each member whether it is a claim. Confirmations on other seeds are members too, under their seed."""
+        """Say of each member whether it is a claim. A confirmation on other seeds is keyed by its first seed."""
         members: dict[tuple[Change, int | None], bool] = {}
         for each in self._alike:
             is_here = not self.seeds.isdisjoint(each.seeds)
             if each.is_scored and (is_here or self.purpose == each.purpose == "confirm"):
-                # The first try decides: a row that becomes a claim once its score is known was chosen from all rows.
+                # The first try decides. A row that was made a claim after its score was known still counts as none.
                 key = (each.model, each.baseline), None if is_here else min(each.seeds)
                 members.setdefault(key, each.is_claim or each.purpose != "test")
         for change, is_claim in self.shown.items():

@@ -2,11 +2,11 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, wraps
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 from rsrepro.catalog.spec import ModelSpec
 from rsrepro.metrics.scores import Accuracy, ScoredSubset, Scores, ScoringProtocol
@@ -22,6 +22,8 @@ from rsrepro.studies.request import Purpose, RunSpec
 from rsrepro.studies.study import COCO_SIZES, Study, Table
 from rsrepro.utils import OnProgress, silent
 from rsrepro.workspace import Workspace
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
@@ -109,7 +111,7 @@ class Experiment:
     purpose: Purpose = "test"
     earlier: int = 0  # The number of an earlier version of the study. 0 for today's.
     _analyses: dict[str, Analysis | None] = field(default_factory=dict, init=False, repr=False)  # By run id.
-    memo: dict[object, Any] = field(default_factory=dict, init=False, repr=False)  # For `gains.once`.
+    memo: dict[object, Any] = field(default_factory=dict, init=False, repr=False)  # For `once`.
 
     @cached_property
     def supplements(self) -> Supplements:
@@ -131,9 +133,14 @@ class Experiment:
     def has_results(self) -> bool:
         return any(run.result for run in self.all_runs)
 
-    def row_runs(self, table: Table) -> list[RowRuns]:
-        """Return the runs of each of a table's rows, on each dataset that it shows."""
-        return [self.runs(row.model, dataset) for dataset in self.datasets(table) for row in table.rows]
+    def row_runs(self, table: Table, dataset: str | None = None) -> list[RowRuns]:
+        """Return the runs of each of a table's rows, on one dataset or else on each that the table shows."""
+        datasets = self.datasets(table) if dataset is None else [dataset]
+        return [self.runs(row.model, name) for name in datasets for row in table.rows]
+
+    def shared_seeds(self, models: Iterable[str], dataset: str) -> set[int]:
+        """Return the seeds with which all of these models have a done run."""
+        return set.intersection(*(set(self.runs(model, dataset).seeds("done")) for model in models))
 
     def datasets(self, table: Table) -> list[str]:
         """Return those of a table's datasets on which there is something to show."""
@@ -212,7 +219,10 @@ class Experiment:
             runs = [run for run in self.runs_on(dataset) if run.state == "done"]
             stored = {run.spec.id: run.folder.analysis(self.protocol, subset) for run in runs}
             draws = {(run.spec.split_id, each.draws) for run in runs if (each := stored[run.spec.id])}
-            if not all(stored.values()) or len(draws) > len(dict(draws)):
+            cannot_be_paired = len(draws) > len(
+                {split_id for split_id, _ in draws}
+            )  # A fold has several sets of draws.
+            if cannot_be_paired or not all(stored.values()):
                 from rsrepro.runs.analysis import Analyses  # Most reports need neither its imports nor the labels.
 
                 analyses = Analyses(self.workspace)
@@ -225,7 +235,7 @@ class Experiment:
     def equal_weights(self) -> list[EqualWeights]:
         """Return each set of different runs that ended with the same weights.
 
-        A sweep may name the value that a module has anyway, so its rows count only if they equal one another.
+        A sweep's row may repeat a module's default value. So it counts only if it equals another row of that sweep.
         """
         by_weights: dict[tuple[str, str], list[tuple[str, RunSpec]]] = defaultdict(list)
         for (model, dataset), row in self.rows.items():
@@ -273,9 +283,22 @@ class Experiment:
         return model_names(self.study, self.models)
 
 
+def once(function: _Function) -> _Function:
+    """Compute a function only once for the same arguments. The first is the experiment, which keeps the results."""
+
+    @wraps(function)
+    def remembering(experiment: Experiment, *arguments: object, **keywords: object) -> object:
+        key = function, arguments, tuple(keywords.items())
+        if key not in experiment.memo:
+            experiment.memo[key] = function(experiment, *arguments, **keywords)
+        return experiment.memo[key]
+
+    return cast("_Function", remembering)
+
+
 def model_names(study: Study, models: Mapping[str, ModelSpec]) -> dict[str, str]:
     """Give each model one name: the user's label, or its label in the first table that has one, or the catalog's."""
-    # A sweep that was stored without `varies` may have labelled a row with a value that it did not have.
+    # An older sweep has no `varies`, and its labels may name values that its rows were not trained with.
     tables = (table for table in reversed(study.tables) if table.varies or not table.is_sweep)
     rows = (row for table in tables for row in table.rows)
     labels = {row.model: row.label for row in rows if row.label != row.model} | study.labels

@@ -10,7 +10,7 @@ from rsrepro.reports.experiment import Experiment
 from rsrepro.splits.info import SplitInfo
 from rsrepro.studies.recipe import Value, differences
 from rsrepro.studies.request import TRAINING_VERSION
-from rsrepro.studies.study import weights_name
+from rsrepro.studies.study import Table, weights_name
 from rsrepro.utils import counted, listed
 
 PROTOCOL_MEANINGS: dict[ScoringProtocol, str] = {
@@ -19,6 +19,11 @@ PROTOCOL_MEANINGS: dict[ScoringProtocol, str] = {
 }
 ORIENTED_OVERLAP: dict[ScoringProtocol, str] = {"paper": "ProbIoU, as in Ultralytics", "strict": "exact polygon IoU"}
 METRICS = {"precision": "P", "recall": "R", "map50": "mAP50", "map50_95": "mAP50:95"}
+
+
+def joined(*sentences: str) -> str:
+    """Join sentences into a paragraph, leaving out the empty ones."""
+    return " ".join(filter(None, sentences))
 
 
 def points(fraction: float, decimals: int = 2, *, plain: bool = False) -> str:
@@ -86,16 +91,19 @@ def scored_subset(split: SplitInfo) -> str:
     return "test" if split.test_images else "validation"
 
 
+def scored_subsets(experiment: Experiment, table: Table) -> str:
+    return " or ".join(dict.fromkeys(scored_subset(experiment.splits[name]) for name in experiment.datasets(table)))
+
+
 def split_rule(split: SplitInfo) -> str:
     """Say how a split was made."""
     rule = {"official": "the dataset's official lists", "lists": "given lists"}.get(split.kind)
     if rule is None:
-        manner = f"{'the given groups and ' if split.groups_id else ''}overlapping images kept together"
-        manner = "image by image" if split.per_image else "" if split.independent else manner
-        rule = (
-            f"{'class-balanced ' if split.is_balanced else ''}{ratio(split.reached_ratio)}, seed {split.seed}, {manner}"
-        )
-        rule = rule.removesuffix(", ")
+        rule = f"{'class-balanced ' if split.is_balanced else ''}{ratio(split.reached_ratio)}, seed {split.seed}"
+        if split.per_image:
+            rule += ", image by image"
+        elif not split.independent:
+            rule += f", {'the given groups and ' if split.groups_id else ''}overlapping images kept together"
     if split.independent:
         rule += f"; {'the given groups' if split.groups_id else 'images'} stated to be independent"
     if split.cut_clips:
@@ -145,7 +153,7 @@ def recipe_changes(experiment: Experiment) -> list[str]:
 
 
 def title_suffix(experiment: Experiment) -> str:
-    """End a title or a caption with what sets an experiment apart from its study as the file has it."""
+    """Say in brackets how an experiment differs from today's study file, for the end of a title or a caption."""
     if not experiment.earlier:
         return f" ({', '.join(experiment.variation)})" if experiment.variation else ""
     words = ", ".join(dict.fromkeys([*experiment.variation, *_edits_since(experiment)]))
@@ -171,7 +179,7 @@ def _edits_since(experiment: Experiment) -> Iterator[str]:
 
 
 def what_ran(experiment: Experiment, model: str) -> str:
-    """Say which model stands behind a name that does not tell. It is empty where the name does."""
+    """Say which model a label stands for. It is empty where the label already names the model."""
 
     def plain(text: str) -> str:
         return text.lower().replace("yolov", "yolo")  # Papers write both YOLOv11n and YOLO11n.
@@ -231,7 +239,7 @@ def split_caveats(split: SplitInfo) -> list[str]:
 
 
 def caveats(experiment: Experiment, datasets: Sequence[str], *, protocol: bool = True) -> str:
-    """Say what makes a table or a figure differ from a clean one. All that is usual stands once, in the methods.
+    """Say what makes a table or a figure differ from a clean one. What is usual is said only in the methods.
 
     `protocol` is off where the numbers rest on both protocols, or on neither.
     """

@@ -1,15 +1,14 @@
 """Estimate gains and effects from an experiment's runs. Rows are compared only where they were scored alike."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, wraps
-from typing import Any, TypeVar, cast
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rsrepro.metrics.scores import ScoredSubset, ScoringProtocol
-from rsrepro.reports.experiment import Experiment, reported_subset
+from rsrepro.reports.experiment import Experiment, once, reported_subset
 from rsrepro.reports.imported import why_no_gain
 from rsrepro.reports.statistics import Estimate, average_effects, contrast, paired_difference
 from rsrepro.runs.folder import Analysis, Supplement
@@ -18,8 +17,6 @@ from rsrepro.studies.request import RunSpec
 from rsrepro.studies.study import AccuracyMetric, Table
 
 JUDGED_METRICS: tuple[AccuracyMetric, ...] = ("map50", "map50_95")
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
@@ -33,19 +30,6 @@ class Resampled:
     @cached_property
     def replicates(self) -> dict[str, NDArray[np.float64]]:
         return {metric: np.array(getattr(self.analysis, metric)) for metric in JUDGED_METRICS}
-
-
-def once(function: _Function) -> _Function:
-    """Remember a function's results in the experiment that is its first argument."""
-
-    @wraps(function)
-    def remembering(experiment: Experiment, *arguments: object, **keywords: object) -> object:
-        key = function, arguments, tuple(keywords.items())
-        if key not in experiment.memo:
-            experiment.memo[key] = function(experiment, *arguments, **keywords)
-        return experiment.memo[key]
-
-    return cast("_Function", remembering)
 
 
 @once
@@ -62,7 +46,7 @@ def gain_over(
 ) -> Estimate | None:
     """Estimate a gain, paired by seed. There is none between rows that were scored on different images.
 
-    A gain in mAP, as the tables show it, has the sample's noise too, if its runs have replicate scores.
+    The gain in mAP that the tables show also gets the images' noise, if its runs have replicate scores.
     """
     if model == baseline or not are_comparable(experiment, (model, baseline), dataset):
         return None
@@ -140,7 +124,7 @@ def add_sample_noise(
 
     Each seed has a run for each of the `weights`. The estimate stays as it is where their draws cannot be paired.
     """
-    # Every fold has the same test images.
+    # Folds have validation images of their own, but share the test images.
     folds = [runs[0].spec.split_id if subset == "val" else "" for runs in runs_by_seed]
     by_fold: dict[str, list[Resampled]] = {}
     for fold, runs in zip(folds, runs_by_seed, strict=True):
@@ -155,7 +139,7 @@ def _with_sample_noise(
     experiment: Experiment, estimate: Estimate, weights: Mapping[str, float], dataset: str, metric: str
 ) -> Estimate:
     """Add the sample's variance, from the seeds that all the models finished, if each of those runs has replicates."""
-    seeds = sorted(set.intersection(*(set(experiment.runs(model, dataset).seeds("done")) for model in weights)))
+    seeds = sorted(experiment.shared_seeds(weights, dataset))
     rows = [_resampled(experiment, model, dataset) for model in weights]
     if not all(seed in row for row in rows for seed in seeds):
         return estimate

@@ -38,20 +38,20 @@ class _Variation(NamedTuple):
     overrides: tuple[tuple[str, Value], ...]
     amp: bool
     version: int
-    splits: tuple[str, ...]  # Those not named after their datasets, where the tables' names would not tell.
+    splits: tuple[str, ...]  # Splits with names of their own. Only in a numbered study, whose tables name no split.
 
     @classmethod
     def of(cls, request: Request, study: Study) -> "_Variation":
         recipe = changed(study.recipe, request.overrides)
         overrides = differences(recipe, study.recipe)
-        if not request.max_det and max_det_for(request.study, (), request.splits, request.recipe):  # It was held down.
+        # The cap would rise by itself for crowded images. If it did not, the command line kept it low.
+        if not request.max_det and max_det_for(request.study, (), request.splits, request.recipe):
             overrides["max_det"] = request.recipe.max_det
-        has_amp = request.allows_amp and (request.recipe.amp or not request.study.recipe.amp)
         others = sorted(split.name for split in request.splits.values() if split.name != split.dataset)
         return cls(
             request.purpose,
             tuple(item for item in overrides.items() if item != ("amp", False)),
-            recipe.amp and has_amp,
+            recipe.amp and not lacks_amp(request),
             request.version,
             tuple(others) if study.is_numbered else (),
         )
@@ -61,6 +61,11 @@ class _Variation(NamedTuple):
         version = [] if self.version == TRAINING_VERSION else [f"training-version={self.version}"]
         words = [*formatting.assignments(dict(self.overrides)), *(f"split={name}" for name in self.splits), *version]
         return tuple(words if self.purpose == "test" else [self.purpose, *words])
+
+
+def lacks_amp(request: Request) -> bool:
+    """Say whether the device or the command line turned half precision off."""
+    return not request.allows_amp or (request.study.recipe.amp and not request.recipe.amp)
 
 
 def list_experiments(workspace: Workspace, *, history: bool = False, named: str | None = None) -> list[Experiment]:
@@ -102,7 +107,7 @@ class _Reader:
             groups[_Variation.of(request, source.study)].append(request)
         made = {key: self._join(source, source.study, key, group) for key, group in groups.items()}
         kept = {key for key, each in made.items() if each.has_results or groups[key][-1] is source.requests[-1]}
-        # The study as its file has it always keeps its paths, even when no run fits it any longer.
+        # The study's own recipe always gets its folder, even if no run fits it any longer.
         if all(key.words for key in kept):
             kept.update([key for key in made if not key.words][-1:])
         for key in filter(kept.__contains__, made):
@@ -121,19 +126,16 @@ class _Reader:
                 dataset = next(iter(request.splits))
                 models = [[name, request.run_spec(name, dataset, 0).model.identity()] for name in request.study.models]
                 replaced = frozenset(split.id for split in request.splits.values() if latest[split.name] != split.id)
-                versions[digest(models), request.recipe, replaced, _Variation.of(request, request.study)].append(
-                    request
-                )
+                version = digest(models), request.recipe, replaced, _Variation.of(request, request.study)
+                versions[version].append(request)
         for number, group in enumerate(versions.values(), 1):
             study = group[-1].study.model_copy(update={"name": source.study.name})
-            yield replace(
-                self._join(source, study, _Variation.of(group[-1], study), group, is_earlier=True), earlier=number
-            )
+            yield self._join(source, study, _Variation.of(group[-1], study), group, earlier=number)
 
     def _join(
-        self, source: StudySource, study: Study, key: _Variation, requests: Sequence[Request], is_earlier: bool = False
+        self, source: StudySource, study: Study, key: _Variation, requests: Sequence[Request], earlier: int = 0
     ) -> Experiment:
-        """Read the runs that fill a study's tables under one variation."""
+        """Read the runs that fill a study's tables under one variation. `earlier` numbers an earlier version."""
         splits = self._splits_of(study, requests)
         requested = set().union(*map(_split_names, requests))
         study, tables = _tables_on(study, splits, requests)
@@ -144,24 +146,25 @@ class _Reader:
             if models := [name for name in others if name in named and (name, dataset) not in in_tables]:
                 table = other_models_table(study, dataset, models)
                 tables.append(table if study.is_numbered else table.model_copy(update={"name": "other"}))
-            if key.purpose == "confirm" and not is_earlier:  # Each split may have had other rows confirmed.
+            if key.purpose == "confirm" and not earlier:  # Each split may have had other rows confirmed.
                 shown = {study.baseline, *(name for each in on_split for name in source.confirmed(each))}
                 tables = [_with_rows(table, shown) if dataset in table.datasets else table for table in tables]
 
         overrides = dict(key.overrides)
         recipe = changed(study.recipe, overrides | {"amp": key.amp})
         seeds = tuple(sorted({seed for request in requests for seed in request.seeds}))
-        changes = {
-            "study": study,
-            "recipe": recipe,
-            "splits": splits,
-            "seeds": seeds,
-            "table_numbers": (),
-            "extra_tables": tuple(tables),
-            "only_models": others,
-            "max_det": max_det_for(study, overrides, splits, recipe),
-        }
-        joined = self._stored.bind(requests[-1].replace(**changes), _observed(requests, splits) if is_earlier else None)
+        # One request for all of it finds the runs by the same rule as a training command would.
+        joined = requests[-1].replace(
+            study=study,
+            recipe=recipe,
+            splits=splits,
+            seeds=seeds,
+            table_numbers=(),
+            extra_tables=tuple(tables),
+            only_models=others,
+            max_det=max_det_for(study, overrides, splits, recipe),
+        )
+        joined = self._stored.bind(joined, _observed(requests, splits) if earlier else None)
 
         asked = {spec.id for request in requests for spec in self._specs(request)}
         rows: dict[RowKey, RowRuns] = {}
@@ -182,7 +185,7 @@ class _Reader:
             splits = {name: split for name, split in splits.items() if split.name in requested or name in filled}
             rows = {place: row for place, row in rows.items() if place[1] in splits}
             tables = [table for table in tables if table.datasets[0] in splits]
-        # Making a split again counts its overlap, if that was not known.
+        # Today's record of the same split is preferred, since an older one may not know its overlap.
         today = {dataset: self._splits.get(split.name, split) for dataset, split in splits.items()}
         return Experiment(
             workspace=self._workspace,
@@ -201,6 +204,7 @@ class _Reader:
             tables=tuple(tables),
             rows=rows,
             tries=self._tries,
+            earlier=earlier,
         )
 
     def _splits_of(self, study: Study, requests: Sequence[Request]) -> dict[str, SplitInfo]:
@@ -208,13 +212,12 @@ class _Reader:
 
         They are keyed as the tables name them: by dataset, or by DATASET/SPLIT where a split needs tables of its own.
         """
-        splits = (
-            {} if study.is_numbered else {name: self._splits[name] for name in study.datasets if name in self._splits}
-        )
-        splits = {name: split for name, split in splits.items() if split.dataset == name}
+        listed = () if study.is_numbered else study.datasets
+        splits = {name: split for name, split in self._splits.items() if name in listed and split.dataset == name}
         for request in requests:
             for dataset, split in request.splits.items():
-                if dataset in study.datasets or dataset not in request.study.datasets:  # Or else it was taken out.
+                was_removed = dataset in request.study.datasets and dataset not in study.datasets
+                if not was_removed:
                     splits[dataset if study.is_numbered or split.name == dataset else f"{dataset}/{split.name}"] = split
         places = {dataset: place for place, dataset in enumerate(study.datasets)}
         return dict(sorted(splits.items(), key=lambda item: (places.get(item[1].dataset, len(places)), item[0])))
@@ -271,7 +274,7 @@ def other_models(study: Study, requests: Sequence[Request]) -> dict[str, ModelSp
 
 
 def _tables_on(study: Study, splits: Mapping[str, SplitInfo], requests: Sequence[Request]) -> tuple[Study, list[Table]]:
-    """Return a study's tables, with copies for further datasets and splits. The study learns of the further splits."""
+    """Copy a study's tables for further datasets and splits. Return the study with those splits, and all tables."""
     numbers = {table.number for request in requests for table in request.extra_tables}
     own, extra, labels = list(study.tables), [], dict(study.datasets)
     for key, split in splits.items():

@@ -3,7 +3,7 @@
 from rsrepro.metrics.scores import ScoringProtocol
 from rsrepro.metrics.scoring import FIXED_CONFIDENCE
 from rsrepro.reports import comparisons, formatting, imported
-from rsrepro.reports.answers import method_sentences
+from rsrepro.reports.answers import tries_note
 from rsrepro.reports.experiment import Experiment
 from rsrepro.reports.tables.costs import cost_methods
 from rsrepro.studies.recipe import LOADER_KEYS
@@ -21,7 +21,7 @@ def methods_paragraph(experiment: Experiment) -> str:
     """Describe the data, models, training, scoring and statistics of an experiment that has a finished run."""
     trained = list(dict.fromkeys(model for (model, _), row in experiment.rows.items() if row.finished_seeds))
     ours = [model for model in trained if not experiment.models[model].imported]
-    sentences = [
+    return formatting.joined(
         *_data(experiment),
         *_models(experiment, trained),
         *imported.method_sentences(experiment, trained),
@@ -29,8 +29,7 @@ def methods_paragraph(experiment: Experiment) -> str:
         *_scoring(experiment),
         *_statistics(experiment),
         *cost_methods(experiment),
-    ]
-    return " ".join(filter(None, sentences))
+    )
 
 
 def _data(experiment: Experiment) -> list[str]:
@@ -75,10 +74,8 @@ def _models(experiment: Experiment, trained: list[str]) -> list[str]:
 
 
 def _training(experiment: Experiment, trained: list[str]) -> list[str]:
-    recipe, subject = (
-        experiment.recipe,
-        "Each other run" if imported.imported_rows(experiment, experiment.models) else "Each run",
-    )
+    recipe = experiment.recipe
+    subject = "Each other run" if imported.imported_rows(experiment, experiment.models) else "Each run"
     start = formatting.starting_weights(experiment.models[experiment.study.baseline])
     sentences = [
         f"{subject} started from {start} and lasted "
@@ -92,10 +89,8 @@ def _training(experiment: Experiment, trained: list[str]) -> list[str]:
         ends = dict.fromkeys(f"{100 * share:.1f}%" for share in (min(shares), max(shares)))
         sentences.append(f"The weights gave a model {' to '.join(ends)} of its parameters; the rest started at random.")
     if recipe.freeze:
-        layers = (
-            f"The first {recipe.freeze} layers" if isinstance(recipe.freeze, int) else f"The layers {recipe.freeze}"
-        )
-        sentences.append(f"{layers} were frozen.")
+        layers = f"first {recipe.freeze} layers" if isinstance(recipe.freeze, int) else f"layers {recipe.freeze}"
+        sentences.append(f"The {layers} were frozen.")
     mixing = [f"{name} (probability {share:g})" for name in ("mosaic", "mixup") if (share := getattr(recipe, name))]
     if mixing and recipe.close_mosaic < recipe.epochs:
         end = f", except in the last {counted(recipe.close_mosaic, 'epoch')}" if recipe.close_mosaic else ""
@@ -137,9 +132,27 @@ def _scoring(experiment: Experiment) -> list[str]:
 
 def _statistics(experiment: Experiment) -> list[str]:
     runs = experiment.all_runs
-    sentences = method_sentences(experiment)
+    sentences = _intervals(experiment)
     if diverged := sum(run.state == "diverged" for run in runs):
         sentences.append(f"The means leave out {counted(diverged, 'run')} that diverged.")
     if unfinished := sum(run.result is None for run in runs):
         sentences.append(f"Of {len(runs):,} planned runs, {unfinished:,} had not finished.")
     return sentences
+
+
+def _intervals(experiment: Experiment) -> list[str]:
+    if not any(len(row.done) > 1 for row in experiment.rows.values()):
+        return ["No model has more than one finished seed, so no spread or interval is given."]
+    sentences = [
+        "Scores are means ± sample standard deviations over seeds. A gain is the mean paired difference from the "
+        "baseline over the seeds that both models finished, with a 95% t interval."
+    ]
+    if any(split.folds and not split.test_images for split in experiment.splits.values()):
+        sentences.append("On folds, each run is scored on its own fold, and the mean is over the runs of all folds.")
+    if analyses := [each for key in experiment.rows for each in experiment.analyses(*key).values()]:
+        sentences.append(
+            "A second interval adds the variance that the seeds' gains share under a paired bootstrap of scenes "
+            f"({len(analyses[0].map50)} draws). A change is said to help only if it passes that test at 5% with Holm's "
+            "correction for the changes tried, and at a stricter level if seeds were added later."
+        )
+    return [*sentences, *(tries_note(experiment, dataset) for dataset in experiment.splits)]

@@ -13,10 +13,9 @@ from rsrepro.catalog.spec import ModelSpec
 from rsrepro.catalog.withhold import without_source
 from rsrepro.errors import UserError
 from rsrepro.files import file_sha256, replacing, write_atomically
-from rsrepro.reports import formatting
-from rsrepro.reports.commands import confirmations
+from rsrepro.reports.commands import confirmations, set_options
 from rsrepro.reports.experiment import Experiment
-from rsrepro.reports.gather import list_experiments, other_models
+from rsrepro.reports.gather import lacks_amp, list_experiments, other_models
 from rsrepro.reports.sources import StudySource
 from rsrepro.reports.usage import find_study, imported_runs
 from rsrepro.reports.write import write_report
@@ -63,18 +62,16 @@ def export_study(
     if replaced := [split for each in experiments for split in each.replaced_splits]:
         raise UserError(f"The name {replaced[0]} now belongs to another split. Make the study's split again first.")
     folder = (folder or workspace.exports / name).resolve()
-    if folder.exists() and (
-        not folder.is_dir() or any(not each.name.startswith(".exporting-") for each in folder.iterdir())
-    ):
+    is_empty = folder.is_dir() and all(each.name.startswith(".exporting-") for each in folder.iterdir())
+    if folder.exists() and not is_empty:
         raise UserError(f"{folder} already holds something. Export to a new or empty folder.")
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".exporting-") as scratch:
         portable = _write(workspace, Path(scratch), sources, requests, experiments, with_weights, on_progress)
         for child in Path(scratch).iterdir():
             child.rename(folder / child.name)
-    runs = {run.spec.id for each in experiments for run in each.all_runs if run.result}
     places = [workspace.root.parent, Path.home(), *([file.parent] if file else [])]
-    return Package(folder, len(runs), portable.contents, tuple(_paths_found(folder, places)))
+    return Package(folder, len(_finished(experiments)), portable.contents, tuple(_paths_found(folder, places)))
 
 
 def _write(
@@ -87,7 +84,7 @@ def _write(
     on_progress: OnProgress,
 ) -> PortableStudy:
     name, file, results = sources[0].study.name, sources[0].file, Workspace.open(folder / _RESULTS, create=True)
-    runs = {run.spec.id: run.spec for each in experiments for run in each.all_runs if run.result}
+    runs = _finished(experiments)
     models = [spec.model for spec in runs.values()]
     portable = (
         portable_study(file, [each.study for each in sources], models, workspace.reads) if file else PortableStudy()
@@ -104,7 +101,7 @@ def _write(
     if imported := imported_runs(sources[0].study):
         merge(workspace, results, on_progress, Publication({}, shown=lambda spec: spec, run_ids=imported))
         portable.contents[f"{_RESULTS}/runs/"] = "the model files of the imported runs"
-    with chdir(folder):  # Messages and commands then have no path of this machine.
+    with chdir(folder):  # So that the stored messages and commands hold no path of this machine.
         stored, restated, exported = stored_runs(workspace), {}, dict[str, ModelSpec]()
         for source in sources:
             purpose, rows = source.requests[-1].purpose, [row.model for row in source.study.tables[0].rows]
@@ -120,18 +117,15 @@ def _write(
             """Give a run the code that the folder holds anyway. It may have been trained under other names."""
             if spec.id in imported:
                 return spec
-            today = exported.get(runs[spec.id].model.name)
-            changes = today and {"name": today.name, "custom": today.custom}
-            return (
-                spec.model_copy(update={"model": spec.model.model_copy(update=changes)})
-                if changes
-                else without_source(spec)
-            )
+            if (today := exported.get(runs[spec.id].model.name)) is None:
+                return without_source(spec)
+            model = spec.model.model_copy(update={"name": today.name, "custom": today.custom})
+            return spec.model_copy(update={"model": model})
 
         publication = Publication(restated, lambda spec: True, with_weights, with_exported_code, runs.keys())
         if damage := merge(workspace, results, on_progress, publication).damage:
             raise UserError(f"Nothing was exported, since some files are damaged:{indented(damage, 10)}")
-        # A screen's rounds go on without a candidate that failed. Its error may hold paths, and stays here.
+        # A screen must know which candidates failed. Their errors may hold paths, and are not exported.
         for run in (run for each in experiments if each.purpose == "screen" for run in each.all_runs):
             if run.state == "failed":
                 RunFolder.of(results, run.spec.id).begin(without_source(run.spec))
@@ -158,12 +152,15 @@ def _write(
     return portable
 
 
-def _restated(request: Request, study: Study, argument: str, confirmed: Sequence[str]) -> Request:
-    """Ask the same of today's study. Its earlier versions may hold modules that were never meant to be seen.
+def _finished(experiments: Sequence[Experiment]) -> dict[str, RunSpec]:
+    return {run.spec.id: run.spec for each in experiments for run in each.all_runs if run.result}
 
-    That study has the rows of all confirmations, of which this request keeps only its own, the `confirmed`.
+
+def _restated(request: Request, study: Study, argument: str, confirmed: Sequence[str]) -> Request:
+    """Put today's study into a request, since an earlier version may hold modules that the user wants to keep private.
+
+    For a confirmation, `study` has the rows of all confirmations, and `confirmed` names those of this one.
     """
-    lacks_amp = not request.allows_amp or (request.study.recipe.amp and not request.recipe.amp)
     only_models = {name: study.models[name] for name in confirmed} or other_models(study, [request])
     numbers = {table.number for table in study.tables}
     extra = [
@@ -184,17 +181,14 @@ def _restated(request: Request, study: Study, argument: str, confirmed: Sequence
             for dataset, counts in request.seed_counts.items()
         },
     )
-    return restated.without_amp() if lacks_amp else restated
+    return restated.without_amp() if lacks_amp(request) else restated
 
 
 def _add_inputs(workspace: Workspace, results: Workspace, models: Sequence[ModelSpec]) -> None:
     """Add what building a run needs besides its record: the files that it reads, and its fork."""
     for model in models:
-        names = [
-            *(model.observed.files.values() if model.observed else ()),
-            *([model.fork.archive] if model.fork else ()),
-        ]
-        for name in names:
+        names = list(model.observed.files.values()) if model.observed else []
+        for name in [*names, model.fork.archive] if model.fork else names:
             if (workspace.reads / name).is_file():
                 write_atomically(results.reads / name, (workspace.reads / name).read_bytes())
             elif model.fork and model.fork.packed and name == model.fork.archive:
@@ -204,9 +198,7 @@ def _add_inputs(workspace: Workspace, results: Workspace, models: Sequence[Model
 def _require_same_numbers(ours: Sequence[Experiment], theirs: Sequence[Experiment]) -> None:
     def filled(experiments: Sequence[Experiment]) -> set[tuple[object, ...]]:
         rows = ((each.variation, key, row) for each in experiments for key, row in each.rows.items())
-        return {
-            (key[0], key[1], variation, run.spec.id) for variation, key, row in rows for run in row.runs if run.result
-        }
+        return {(*key, variation, run.spec.id) for variation, key, row in rows for run in row.runs if run.result}
 
     if differing := sorted({str(cell[0]) for cell in filled(ours) ^ filled(theirs)}):
         raise UserError(
@@ -219,11 +211,8 @@ def _paths_found(folder: Path, places: Sequence[Path]) -> Iterator[str]:
     """Name the files in which the user has written a path of this machine. Changing them would change the runs."""
     texts = {f"{place.as_posix()}/".encode() for place in places if place != place.parent}
     for path in sorted(folder.rglob("*")):
-        if (
-            path.is_file()
-            and path.suffix not in (".safetensors", ".npz")
-            and any(map(path.read_bytes().__contains__, texts))
-        ):
+        content = path.read_bytes() if path.is_file() and path.suffix not in (".safetensors", ".npz") else b""
+        if any(text in content for text in texts):
             yield f"{path.relative_to(folder)} holds a path of this machine, as it did when the study was trained."
 
 
@@ -294,7 +283,6 @@ def _needs(experiments: Sequence[Experiment], portable: PortableStudy, with_weig
 
 def _training(experiment: Experiment, study: str) -> Iterator[str]:
     """Write the commands that train an experiment's finished runs: one for each split and set of seeds."""
-    settings = [*formatting.assignments(experiment.overrides), *["amp=false"] * experiment.is_in_full_precision]
     for dataset, split in experiment.splits.items():
         by_seeds: dict[tuple[int, ...], list[str]] = {}
         for (model, its_dataset), row in experiment.rows.items():
@@ -303,13 +291,12 @@ def _training(experiment: Experiment, study: str) -> Iterator[str]:
             if its_dataset == dataset and row.finished_seeds and is_exported and not experiment.models[model].imported:
                 by_seeds.setdefault(tuple(row.finished_seeds), []).append(model)
         asked: list[Sequence[str]] = [["screen"]] if experiment.purpose == "screen" else []
-        if experiment.purpose == "confirm":  # Each finds its seeds again, from the tries.
+        if experiment.purpose == "confirm":  # `--confirm` finds the same seeds again in the exported tries.
             asked += confirmations(experiment, dataset)
         for seeds, models in by_seeds.items() if experiment.purpose == "test" else ():
             is_all = not experiment.study.is_numbered and set(models) == set(experiment.models)
             named = [word for model in models for word in ("--model", model) if not is_all]
             asked.append(["ablate", *named, *(word for seed in seeds for word in ("--seed", str(seed)))])
         for name, *options in asked:
-            words = [name, "--study", study, "--dataset", split.name, *options]
-            words += [word for setting in settings for word in ("--set", setting)]
+            words = [name, "--study", study, "--dataset", split.name, *options, *set_options(experiment)]
             yield shlex.join(["rsrepro", *words])

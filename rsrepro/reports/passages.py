@@ -1,13 +1,12 @@
 """Write the sections that a published study gets: on spread, other readings, the audit and the data."""
 
-from collections.abc import Sequence
 from itertools import product
 
 from scipy.special import chdtrc
 
 from rsrepro.datasets.known import KNOWN
 from rsrepro.reports import formatting
-from rsrepro.reports.audit import Finding
+from rsrepro.reports.audit import audit_findings
 from rsrepro.reports.commands import obstacle, training_command
 from rsrepro.reports.experiment import Experiment
 from rsrepro.reports.render.table import Passage
@@ -16,9 +15,9 @@ from rsrepro.studies.study import ACCURACY_METRICS
 from rsrepro.utils import counted, listed
 
 
-def passages(experiment: Experiment, audit_findings: Sequence[Finding]) -> tuple[Passage, ...]:
+def passages(experiment: Experiment) -> tuple[Passage, ...]:
     """Write the sections on spread, readings, the audit and the data, leaving out the empty ones."""
-    made = (_spread(experiment), _readings(experiment), _audit(audit_findings), _data(experiment))
+    made = (_spread(experiment), _readings(experiment), _audit(experiment), _data(experiment))
     return tuple(passage for passage in made if passage.items)
 
 
@@ -85,12 +84,12 @@ def _readings(experiment: Experiment) -> Passage:
     return Passage("Other readings of the paper", lead, tuple(items), commands=tuple(commands))
 
 
-def _audit(audit_findings: Sequence[Finding]) -> Passage:
+def _audit(experiment: Experiment) -> Passage:
     lead = (
         "We checked the published figures against each other, and against the sizes of the models that we trained. "
         "A finding shows that figures cannot all hold as printed, and not why. The table numbers are the paper's."
     )
-    return Passage("Audit of the published figures", lead, tuple(finding.text for finding in audit_findings))
+    return Passage("Audit of the published figures", lead, tuple(each.text for each in audit_findings(experiment)))
 
 
 def _data(experiment: Experiment) -> Passage:

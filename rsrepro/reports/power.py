@@ -112,7 +112,7 @@ def what_it_can_find(workspace: Workspace, request: Request) -> list[str]:
 
 
 def _earlier_noise(workspace: Workspace, request: Request, dataset: str) -> tuple[Noise, int, bool] | None:
-    """Estimate the noise from runs of this split and recipe. Return it, their number, and if it has the sample's."""
+    """Estimate the noise from runs of this split and recipe. Also count them, and say if the images' is known."""
     split = request.splits[dataset]
     scores: dict[str, dict[int, float]] = defaultdict(dict)
     runs: dict[tuple[str, int], Resampled] = {}

@@ -59,10 +59,8 @@ def results(workspace: Workspace, *, every_score: bool = False) -> "pd.DataFrame
     """
     import pandas as pd  # The report does not need it, and it is slow to import.
 
-    lines = []
-    for run, split, shown_protocol, shown_subset, columns in _finished_runs(
-        workspace, list_experiments(workspace, history=True)
-    ):
+    lines, experiments = [], list_experiments(workspace, history=True)
+    for run, split, shown_protocol, shown_subset, columns in _finished_runs(workspace, experiments):
         shown = shown_protocol, shown_subset, ""
         # A diverged run has no scores, and gets one line.
         for (protocol, subset, class_name), scores in (_every_score(run, split) or {shown: None}).items():
@@ -90,7 +88,7 @@ def runs_csv(workspace: Workspace, experiments: Sequence[Experiment]) -> str:
 
 
 def _finished_runs(workspace: Workspace, experiments: Sequence[Experiment]) -> Iterator[_FinishedRun]:
-    """Yield each experiment's finished runs. Those that no request names come last, with no paper."""
+    """Yield each experiment's finished runs. Those that no request names come last, with no study."""
     for each in sorted(experiments, key=lambda experiment: experiment.folder):
         overrides = " ".join(formatting.assignments(each.overrides))
         labels = {"paper": each.study.name, "folder": each.folder.as_posix(), "overrides": overrides}

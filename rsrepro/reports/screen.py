@@ -40,10 +40,9 @@ def ranking(experiment: Experiment, table: Table) -> list[Ranked]:
         runs, name = experiment.runs(model, dataset), experiment.name(model)
         is_finished = set(earned[model]) <= set(runs.finished_seeds)
         remark = "diverged" if runs.seeds("diverged") else "failed" if runs.seeds("failed") else ""
+        remark = remark or ("" if is_finished else "unfinished")
         name = name.removeprefix(f"{experiment.name(table.baseline)} + ")
-        return Ranked(
-            model, name, gain, seeds, next(iter(runs.costs), None), remark or "unfinished" * (not is_finished)
-        )
+        return Ranked(model, name, gain, seeds, next(iter(runs.costs), None), remark)
 
     first = line(table.baseline, None, len(experiment.runs(table.baseline, dataset).done))
     return [first, *(line(each.model, each.gain, each.seeds) for each in rank(scores, baseline, experiment.seeds))]
@@ -57,7 +56,7 @@ def leaders(lines: list[Ranked]) -> list[Ranked]:
 
 
 def screen_chapter(experiment: Experiment, title: str) -> Chapter:
-    """Build all that the report says of a screen, but for its figures."""
+    """Build all that the report says of a screen, except its figures."""
     tables, headlines, steps = [], [], []
     changes = experiment.variation[1:]  # The first word is "screen", which the tables' own names say.
     for table in (table for table in experiment.tables if experiment.datasets(table)):

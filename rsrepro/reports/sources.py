@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +16,7 @@ from rsrepro.runs.requests import SavedRequest
 from rsrepro.studies.load import PAPERS, load_study, study_name
 from rsrepro.studies.request import Request
 from rsrepro.studies.study import Study
+from rsrepro.utils import listed
 from rsrepro.workspace import Workspace
 
 
@@ -41,7 +42,7 @@ class StudySource:
         return [name for name in _confirmed(request, self.study) if name in rows]
 
     def remember(self, workspace: Workspace) -> None:
-        """Store an edit that no training command has seen, so that it stands if the file goes or breaks."""
+        """Store the study if it was edited since it was trained, in case its file is later deleted or broken."""
         if self.file and not self.problem:
             path = _remembered_path(workspace, self.study.name, self.requests[-1])
             with suppress(OSError):  # A workspace that cannot be written to still gets its report.
@@ -54,6 +55,14 @@ class StudySource:
         if path.is_file() and text.lower() not in PAPERS:
             return self.file == path.resolve()
         return text.lower() == self.study.name.lower() or (self.file is None and study_name(path) == self.study.name)
+
+
+def sources_called(sources: Collection[StudySource], text: str, workspace: Workspace) -> list[StudySource]:
+    """Return those that the value of `--study` means, or raise a UserError if it means none."""
+    if found := [source for source in sources if source.is_called(text)]:
+        return found
+    others = f" It holds {listed(sorted({source.study.name for source in sources}))}." if sources else ""
+    raise UserError(f"Nothing of {text} was run in {workspace.root}.{others}")
 
 
 def todays_name(model: ModelSpec, study: Study) -> str:

@@ -110,6 +110,11 @@ class Estimate:
         """Return the 95% interval that covers the seeds and the scored sample."""
         return self._combined(1, self.sample_share)
 
+    @property
+    def widest_interval(self) -> Interval | None:
+        """Return the interval on new images or, if that is unknown, the one on these."""
+        return self.new_images_interval or self.interval
+
     def prediction_interval(self, runs: int, *, same_images: bool) -> Interval | None:
         """Return where another study's mean over `runs` runs should lie, given the noise of both studies."""
         return self._combined(1 + self.seeds / runs, self.sample_share + (0 if same_images else 1))
@@ -166,9 +171,9 @@ def sample_share(seeds_by_fold: Sequence[int]) -> float:
 def look_share(earlier_looks: int, *, is_complete: bool = True) -> float:
     """Return the share of the level that the seeds' t gets, after an answer could be read on other sets of seeds.
 
-    Each look is another chance for the seeds' luck, though not for the images', which stay the same. The shares fall so
-    fast that all later looks together add little. A look before the seeds that were asked for are complete can be taken
-    after every run, so it gets much less again.
+    Each look gives lucky seeds another chance. The images stay the same, so their part needs no correction. The shares
+    fall so fast that all later looks together add little. While the seeds that were asked for are incomplete, the user
+    can look after every run, so such a look gets a much smaller share.
     """
     return (1 / (8 * earlier_looks**2) if earlier_looks else 1.0) / (1 if is_complete else 50)
 

@@ -1,17 +1,19 @@
 """Say what an experiment found, answer first: the page's first box, and the terminal's overview."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from rsrepro.reports import comparisons, formatting
 from rsrepro.reports.answers import tries_note
-from rsrepro.reports.comparisons import JUDGED_METRICS, Comparison
+from rsrepro.reports.comparisons import Comparison, headline_gains
 from rsrepro.reports.experiment import Experiment
 from rsrepro.reports.fairness import fairness_warnings
+from rsrepro.reports.gains import JUDGED_METRICS
 from rsrepro.reports.render.table import Cell, Column, Headline, PrintedTable, Section
 from rsrepro.reports.statistics import Answer, Verdict
-from rsrepro.reports.tables import cells, published
+from rsrepro.reports.tables import cells
 from rsrepro.reports.tables.costs import cost_column, speed_caveats
+from rsrepro.reports.tables.verdicts import TONES
 from rsrepro.runs.tries import claims
 from rsrepro.studies.study import AccuracyMetric
 from rsrepro.utils import counted, listed
@@ -38,14 +40,14 @@ _AGREEMENT = {
 }
 
 
-def lead_metric(experiment: Experiment) -> AccuracyMetric:
+def _lead_metric(experiment: Experiment) -> AccuracyMetric:
     """Return the metric that answers are given in first: mAP50, unless the study's columns put mAP50:95 before it."""
     return next((each for name in experiment.study.columns for each in JUDGED_METRICS if each == name), "map50")
 
 
-def lead_gain(experiment: Experiment, gains: Sequence[Comparison], dataset: str) -> Comparison | None:
+def lead_gain(experiment: Experiment, dataset: str) -> Comparison | None:
     """Choose the gain that a dataset's answer is about: that of the study's claim, or else of its best row."""
-    rows = _measured_rows(experiment, gains, dataset)
+    rows = _measured_rows(experiment, dataset)
     if not rows:
         return None
     claimed = claims(experiment.study, rows[0].table)
@@ -53,41 +55,34 @@ def lead_gain(experiment: Experiment, gains: Sequence[Comparison], dataset: str)
     return max(candidates, key=lambda each: (each.answer is not None, not each.instability, _value(each)))
 
 
-def headlines(experiment: Experiment, gains: Sequence[Comparison]) -> Iterator[Headline]:
-    """Yield each dataset's answer."""
-    for dataset in experiment.splits:
-        if each := lead_gain(experiment, gains, dataset):
-            claimed = claims(experiment.study, each.table)
-            is_best = len(claimed) > 1 and each.model in claimed and not each.instability
-            gain = f"{formatting.points(_value(each))} {formatting.METRICS[each.metric]}" if each.gain else ""
-            answer = each.answer or ("unstable" if each.instability else "no answer")
-            short = ", ".join(filter(None, [f"{experiment.name(each.model)} {gain}".strip(), answer, each.verdict]))
-            yield Headline(_finding(experiment, each, len(claimed) if is_best else 0), _remarks(each), short)
+def headlines(experiment: Experiment) -> list[Headline]:
+    """Give each dataset's answer."""
+    return [_headline(experiment, each) for dataset in experiment.splits if (each := lead_gain(experiment, dataset))]
 
 
-def findings(experiment: Experiment, gains: Sequence[Comparison]) -> list[str]:
+def findings(experiment: Experiment) -> list[str]:
     """Give each dataset's answer, then the other metric's, then how the other rows fare. Warnings come last."""
-    study, sentences, answers = experiment.study, [], headlines(experiment, gains)
+    study, sentences, gains = experiment.study, [], headline_gains(experiment)
     # These pairs of a model and its baseline get a sentence of their own.
     featured = [(study.proposed, study.control)]
     featured += [(model, study.baseline) for model in comparisons.other_readings(experiment)]
     for dataset in experiment.splits:
-        if not (main := lead_gain(experiment, gains, dataset)):
+        if not (main := lead_gain(experiment, dataset)):
             continue
         measured = [each for each in gains if each.dataset == dataset and each is not main and _is_measured(each)]
         same = [each for each in measured if (each.model, each.baseline) == (main.model, main.baseline)]
         special = [each for each in measured if each.metric == main.metric and (each.model, each.baseline) in featured]
-        sentences.append(" ".join(next(answers)[:2]).strip())
+        sentences.append(formatting.joined(_headline(experiment, main).text, _remarks(main)))
         sentences += [_in_other_metric(each) for each in same if not each.instability]
-        sentences += [f"{_finding(experiment, each)} {_remarks(each)}".strip() for each in special]
-        rows = _measured_rows(experiment, gains, dataset)
+        sentences += [formatting.joined(_finding(experiment, each), _remarks(each)) for each in special]
+        rows = _measured_rows(experiment, dataset)
         sentences += _other_rows(experiment, main, [each for each in rows if each is not main and each not in special])
     return [*sentences, *fairness_warnings(experiment)]
 
 
-def overview(experiment: Experiment, gains: Sequence[Comparison]) -> PrintedTable | None:
-    """Tabulate each row's score, gain and answer. The columns after the name are the first that may be left out."""
-    metric = lead_metric(experiment)
+def overview(experiment: Experiment) -> PrintedTable | None:
+    """Tabulate each row's score, gain and answer. A narrow terminal first drops the columns after the name."""
+    metric, gains = _lead_metric(experiment), headline_gains(experiment)
     metrics = [*(other for other in JUDGED_METRICS if other != metric), metric]
     sections, by_row = [], {(each.model, each.baseline, each.dataset): each for each in gains if each.metric == metric}
     has_intervals = any(each.gain and each.gain.interval for each in gains)
@@ -112,9 +107,9 @@ def overview(experiment: Experiment, gains: Sequence[Comparison]) -> PrintedTabl
             line += [cells.scores_cell(experiment.scores(model, dataset, one), decimals=1) for one in metrics]
             line.append(cells.gain_cell(gain))
             if has_intervals:
-                line.append(cells.interval_cell(gain.new_images_interval or gain.interval if gain else None))
+                line.append(cells.interval_cell(gain.widest_interval if gain else None))
             if each and (each.answer or each.instability):
-                line.append(Cell(each.answer or "unstable", tone=published.TONES.get(each.answer or Answer.HURTS, "")))
+                line.append(Cell(each.outcome, tone=TONES.get(each.answer or Answer.HURTS, "")))
             else:
                 seeds = cells.seeds_cell(runs)
                 line.append(Cell(counted(len(runs.done), "seed") if runs.done else seeds.text, tone="muted"))
@@ -126,16 +121,16 @@ def overview(experiment: Experiment, gains: Sequence[Comparison]) -> PrintedTabl
     speeds = (
         speed_caveats(experiment, table, experiment.study.columns or table.columns) for table in experiment.tables
     )
-    caveats = " ".join([caveats, *fairness_warnings(experiment), *next(filter(None, speeds), ())]).strip()
+    caveats = formatting.joined(caveats, *fairness_warnings(experiment), *next(filter(None, speeds), ()))
     tries = tuple(tries_note(experiment, dataset) for dataset in experiment.splits)
-    return PrintedTable("overview", "", "Overview", caveats, columns, tuple(sections), tries) if sections else None
+    return PrintedTable("overview", "Overview", columns, tuple(sections), "", caveats, tries) if sections else None
 
 
-def limits(experiment: Experiment, gains: Sequence[Comparison]) -> list[str]:
+def limits(experiment: Experiment) -> list[str]:
     """Say what the findings rest on, and how much of the study they cover."""
     trained = list(dict.fromkeys(model for (model, _), row in experiment.rows.items() if row.done))
     sentences = [tries_note(experiment, dataset) for dataset in experiment.splits]
-    sentences += [_reconstructions(experiment, trained, gains), _coverage(experiment, gains)]
+    sentences += [_reconstructions(experiment, trained), _coverage(experiment)]
     for dataset, split in experiment.splits.items():
         label = experiment.dataset_label(dataset)
         if split.synthetic:
@@ -164,11 +159,19 @@ def _value(each: Comparison) -> float:
     return each.gain.value if each.gain else float("-inf")
 
 
-def _measured_rows(experiment: Experiment, gains: Sequence[Comparison], dataset: str) -> list[Comparison]:
+def _measured_rows(experiment: Experiment, dataset: str) -> list[Comparison]:
     """Return the gains in the leading metric on a dataset: those over the study's baseline, if there are any."""
-    rows = [each for each in gains if each.dataset == dataset and _is_measured(each)]
-    rows = [each for each in rows if each.metric == lead_metric(experiment)] or rows
+    rows = [each for each in headline_gains(experiment) if each.dataset == dataset and _is_measured(each)]
+    rows = [each for each in rows if each.metric == _lead_metric(experiment)] or rows
     return [each for each in rows if each.baseline == experiment.study.baseline] or rows
+
+
+def _headline(experiment: Experiment, each: Comparison) -> Headline:
+    claimed = claims(experiment.study, each.table)
+    is_best = len(claimed) > 1 and each.model in claimed and not each.instability
+    gain = f" {formatting.points(each.gain.value)} {formatting.METRICS[each.metric]}" if each.gain else ""
+    short = ", ".join(filter(None, [experiment.name(each.model) + gain, each.outcome, each.verdict]))
+    return Headline(_finding(experiment, each, len(claimed) if is_best else 0), _remarks(each), short)
 
 
 def _finding(experiment: Experiment, each: Comparison, best_of: int = 0) -> str:
@@ -185,7 +188,7 @@ def _finding(experiment: Experiment, each: Comparison, best_of: int = 0) -> str:
 
     assert gain is not None
     spread = counted(gain.seeds, "seed")
-    if interval := gain.new_images_interval or gain.interval:
+    if interval := gain.widest_interval:
         noise = "seeds + images" if gain.new_images_interval else "seeds"
         spread += f"; 95% interval {formatting.interval(interval)} for {noise}"
     side = "below" if gain.value < 0 else "above"
@@ -209,13 +212,13 @@ def _finding(experiment: Experiment, each: Comparison, best_of: int = 0) -> str:
 
 
 def _remarks(each: Comparison) -> str:
-    return " ".join([*each.caveats, each.advice]).strip()
+    return formatting.joined(*each.caveats, each.advice)
 
 
 def _in_other_metric(each: Comparison) -> str:
     assert each.gain is not None
     text = f"In {formatting.METRICS[each.metric]} its gain is {formatting.points(each.gain.value)}"
-    if interval := each.gain.new_images_interval or each.gain.interval:
+    if interval := each.gain.widest_interval:
         text += f" {formatting.interval(interval)}"
     text += f": {each.answer}." if each.answer else "."
     if (gain := each.published_gain) is not None:
@@ -230,7 +233,7 @@ def _other_rows(experiment: Experiment, main: Comparison, others: Sequence[Compa
     if any(each.answer or each.instability for each in others):
         groups: dict[str, list[str]] = {word: [] for word in (*Answer, "unstable", "no answer")}
         for each in sorted(others, key=_value, reverse=True):
-            groups[each.answer or ("unstable" if each.instability else "no answer")].append(each.model)
+            groups[each.outcome].append(each.model)
         sentences.append(f"The other rows, by {formatting.METRICS[main.metric]}.")
         sentences += [
             f"{word.capitalize()}: {_names(experiment, models)}." for word, models in groups.items() if models
@@ -247,7 +250,7 @@ def _names(experiment: Experiment, models: Sequence[str]) -> str:
     return "; ".join(map(experiment.name, models)) if len(models) <= _MOST_NAMES else counted(len(models), "row")
 
 
-def _reconstructions(experiment: Experiment, trained: Sequence[str], gains: Sequence[Comparison]) -> str:
+def _reconstructions(experiment: Experiment, trained: Sequence[str]) -> str:
     parts = comparisons.reconstructed_parts(experiment, trained) if experiment.study.is_published else []
     if not (labels := [part.label for part in parts if part.fidelity != "authors' code"]):
         return ""
@@ -255,12 +258,12 @@ def _reconstructions(experiment: Experiment, trained: Sequence[str], gains: Sequ
         labels[_MOST_NAMES:] = [f"{len(labels) - _MOST_NAMES} others"]
     predicate = "are our reconstructions" if len(labels) > 1 else "is our reconstruction"
     text = f"{listed(labels)} {predicate} from the published text, made without the authors' code."
-    if any(each.is_claim for each in gains):
+    if any(each.is_claim for each in headline_gains(experiment)):
         text += " A shortfall may be ours, and cannot refute the paper."
     return text
 
 
-def _coverage(experiment: Experiment, gains: Sequence[Comparison]) -> str:
+def _coverage(experiment: Experiment) -> str:
     """Count the published gains that were measured, and their verdicts. It is empty where none was published."""
     published = {
         (row.model, table.baseline, dataset, metric)
@@ -273,11 +276,11 @@ def _coverage(experiment: Experiment, gains: Sequence[Comparison]) -> str:
     }
     if not published:
         return ""
-    claims = [each for each in gains if each.is_claim and each.key in published]
-    sentence = f"We tested {len(claims) or 'none'} of the {counted(len(published), 'published gain')} in mAP."
-    reasons = {each.why_no_verdict for each in claims}
-    if len(reasons) == 1 and claims[0].why_no_verdict:
-        return f"{sentence} No verdicts: {claims[0].why_no_verdict}."
-    counts = Counter(each.verdict or ("unstable" if each.instability else "without a verdict") for each in claims)
+    tested = [each for each in headline_gains(experiment) if each.is_claim and each.key in published]
+    sentence = f"We tested {len(tested) or 'none'} of the {counted(len(published), 'published gain')} in mAP."
+    reasons = {each.why_no_verdict for each in tested}
+    if len(reasons) == 1 and tested[0].why_no_verdict:
+        return f"{sentence} No verdicts: {tested[0].why_no_verdict}."
+    counts = Counter(each.verdict or ("unstable" if each.instability else "without a verdict") for each in tested)
     parts = [f"{counts[word]} {word}" for word in (*Verdict, "unstable", "without a verdict") if counts[word]]
     return f"{sentence} Of those: {', '.join(parts)}." if parts else sentence

@@ -4,14 +4,12 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from rsrepro.catalog.spec import ForkYaml, UserYaml
-from rsrepro.errors import UserError
 from rsrepro.reports.gather import list_experiments
-from rsrepro.reports.sources import StudySource, list_studies
+from rsrepro.reports.sources import StudySource, list_studies, sources_called
 from rsrepro.runs.clean import Cleaning, plan_cleaning, remove
 from rsrepro.runs.folder import list_runs
 from rsrepro.runs.requests import SavedRequest, list_saved_requests, named_runs, read_request, request_files
 from rsrepro.studies.study import Study
-from rsrepro.utils import listed
 from rsrepro.workspace import Workspace
 
 
@@ -19,10 +17,7 @@ def find_study(workspace: Workspace, text: str) -> tuple[list[StudySource], dict
     """Find a study by its file or name. Return its test, screen and confirmation, and its requests by stem."""
     workspace.require()
     saved = list_saved_requests(workspace)
-    sources = list_studies(workspace, saved, text)
-    if not (found := [source for source in sources if source.is_called(text)]):
-        others = f" It holds {listed(sorted({source.study.name for source in sources}))}." if sources else ""
-        raise UserError(f"Nothing of {text} was run in {workspace.root}.{others}")
+    found = sources_called(list_studies(workspace, saved, text), text, workspace)
     own = {id(request) for source in found for request in source.requests}
     keys = {(each.asked_at, each.request.paper) for each in saved if id(each.request) in own}
     stored = {path.stem: read_request(path) for path in request_files(workspace)}
@@ -64,12 +59,9 @@ def _users(workspace: Workspace) -> tuple[dict[str, set[str]], set[str]]:
         for run_id in named_runs(workspace, source.requests) | imported_runs(source.study):
             users[run_id].add(source.study.name)
         for study in (source.study, *(request.study for request in source.requests)):
-            starts |= {model.weights.file_name.partition("/")[0] for model in study.models.values() if model.weights}
-            starts |= {
-                model.weights.path.parent.name
-                for model in study.models.values()
-                if model.weights and model.weights.path
-            }
+            weights = [model.weights for model in study.models.values() if model.weights]
+            starts |= {each.file_name.partition("/")[0] for each in weights}
+            starts |= {each.path.parent.name for each in weights if each.path}
     for experiment in list_experiments(workspace, history=True):
         for run in experiment.all_runs:
             users[run.spec.id].add(experiment.study.name)

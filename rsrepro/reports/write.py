@@ -17,6 +17,7 @@ from rsrepro.reports.render.documents import html_index, html_page, word_documen
 from rsrepro.reports.render.table import Chapter
 from rsrepro.reports.render.text import csv_table, markdown, markdown_table
 from rsrepro.reports.results import runs_csv
+from rsrepro.reports.sources import sources_called
 from rsrepro.utils import OnProgress, silent
 from rsrepro.workspace import Workspace
 
@@ -62,7 +63,7 @@ def write_report(
             f"There is nothing to report in {workspace.root}. Train something with `rsrepro compare` or "
             "`rsrepro ablate`, or name another workspace with --workspace."
         )
-    names = _chosen_studies(everything, study)
+    names = _chosen_studies(workspace, everything, study)
     everything = [
         replace(each, protocol=protocol) if protocol and each.study.name in names else each for each in everything
     ]
@@ -102,18 +103,16 @@ def write_report(
     return Report(index, tuple(chapters.values()), pages, folder.diverted, folder.backup)
 
 
-def _chosen_studies(experiments: Sequence[Experiment], study: str | None) -> set[str]:
+def _chosen_studies(workspace: Workspace, experiments: Sequence[Experiment], study: str | None) -> set[str]:
     """Find the studies that `study` names, by their name or by their file, which need not exist any longer."""
     sources = {each.study.name: each.source for each in reversed(experiments)}
     if study is None:
         return set(sources)
-    chosen = {name: source for name, source in sources.items() if source.is_called(study)}
-    if not chosen:
-        raise UserError(f"Nothing of {study} was run in this workspace. It holds {', '.join(sorted(sources))}.")
-    for source in chosen.values():
+    chosen = sources_called(sources.values(), study, workspace)
+    for source in chosen:
         if source.problem and Path(study).expanduser().is_file():
             raise UserError(source.problem)
-    return set(chosen)
+    return {source.study.name for source in chosen}
 
 
 def _write_tables(folder: ReportFolder, chapter: Chapter) -> dict[str, Path]:

@@ -75,10 +75,10 @@ def test_another_recipe_other_seeds_and_what_was_never_scored_do_not_count(works
 
 def test_the_full_model_is_the_claim_and_no_row_becomes_one_afterwards(workspace):
     rows = study(workspace, "modules: [se, fapd]")
-    assert {name: (each.is_main, each.answer) for name, each in rows.items()} == {
-        "se": (False, "promising"),
-        "fapd": (False, "promising"),
-        "fapd+se": (True, "helps"),
+    assert {name: each.answer for name, each in rows.items()} == {
+        "se": "promising",
+        "fapd": "promising",
+        "fapd+se": "helps",
     }
     assert rows["se"].p_holm == pytest.approx(3 * p_alone(), rel=1e-3)
     assert study(workspace, "modules: [se]", name="best")["se"].answer == "promising"

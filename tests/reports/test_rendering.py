@@ -93,7 +93,7 @@ def chapter_of(*tables):
 def plain_table(columns, rows, name="t", **fields):
     cells = tuple(tuple(Cell(each) if isinstance(each, str) else each for each in row) for row in rows)
     section = Section(cells, fields.pop("heading", ""))
-    return PrintedTable(name, name.upper(), f"About {name}", "", tuple(columns), (section,), **fields)
+    return PrintedTable(name, f"About {name}", tuple(columns), (section,), name.upper(), **fields)
 
 
 def test_names_stay_text_in_markdown(awkward):

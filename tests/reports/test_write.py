@@ -134,7 +134,7 @@ def test_the_methods_describe_what_was_run(workspace):
 
 
 def test_mistakes_get_a_plain_message_and_write_nothing(workspace, tmp_path):
-    with pytest.raises(UserError, match="It holds ffr, haf"):
+    with pytest.raises(UserError, match="It holds ffr and haf"):
         reading.report(workspace, "other.yaml")
     with pytest.raises(UserError, match="nothing to report"):
         reading.report(Workspace.open(tmp_path / "absent"))

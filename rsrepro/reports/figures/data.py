@@ -1,7 +1,7 @@
 """Choose the data and write the caption of each figure that needs no image. `plots` does the drawing."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,14 +13,13 @@ from rsrepro.metrics.detections import Labels
 from rsrepro.metrics.scores import ERROR_KINDS
 from rsrepro.metrics.scoring import CONFUSION_IOU, FIXED_CONFIDENCE
 from rsrepro.reports import formatting
-from rsrepro.reports.comparisons import JUDGED_METRICS, Comparison, compare_rows
+from rsrepro.reports.comparisons import Comparison, compare_rows
 from rsrepro.reports.experiment import Experiment, RowRuns, reported_subset
 from rsrepro.reports.figures import plots
-from rsrepro.reports.gains import gain_by_error_kind
+from rsrepro.reports.gains import JUDGED_METRICS, gain_by_error_kind
 from rsrepro.reports.render.table import PrintedFigure
 from rsrepro.reports.statistics import mean_std
 from rsrepro.reports.tables.costs import cost_values, speeds_of
-from rsrepro.runs.folder import Epoch
 from rsrepro.splits.store import load_split
 from rsrepro.studies.study import Table
 from rsrepro.utils import counted, listed
@@ -92,7 +91,7 @@ class FigureData:
     def caption(self, text: str, *, protocol: bool = True) -> str:
         """Complete a caption with the gaps and the caveats."""
         caveats = formatting.caveats(self.experiment, [self.dataset], protocol=protocol)
-        return " ".join([text, *self.gaps, caveats]).strip()
+        return formatting.joined(text, *self.gaps, caveats)
 
 
 def gains(data: FigureData, table: Table) -> PrintedFigure:
@@ -121,12 +120,11 @@ def gains(data: FigureData, table: Table) -> PrintedFigure:
         text += " Diamonds are the published gains."
     if any(each.gain and each.gain.interval is None for each in comparisons):
         text += " A gain from one seed, or with no spread, has no interval."
-    if reasons := [*{each.why_no_answer or each.why_no_verdict for each in comparisons} - {""}]:
-        text += (
-            f" No answer or verdict: {reasons[0]}."
-            if len(reasons) == 1
-            else " The tables say why some have no verdict."
-        )
+    reasons = {each.why_no_answer or each.why_no_verdict for each in comparisons} - {""}
+    if len(reasons) == 1:
+        text += f" No answer or verdict: {reasons.pop()}."
+    elif reasons:
+        text += " The tables say why some have no verdict."
     return PrintedFigure(data.caption(text), partial(plots.forest_plot, labels, panels, experiment.study.worthwhile))
 
 
@@ -216,8 +214,12 @@ def losses(data: FigureData) -> PrintedFigure:
 def metrics(data: FigureData) -> PrintedFigure:
     """Describe the curves of validation accuracy by epoch."""
     names = formatting.METRICS | {"precision": "Precision", "recall": "Recall"}
-    values = _histories(data, lambda epoch: [epoch.accuracy and getattr(epoch.accuracy, key) for key in names])
-    panels = {f"{name} (%)": [100 * model[..., index] for model in values] for index, name in enumerate(names.values())}
+
+    def by_seed_and_epoch(row: RowRuns, metric: str) -> NDArray:
+        seeds = ([epoch.accuracy for epoch in result.history] for result in row.results.values())
+        return np.array([[100 * getattr(each, metric) if each else np.nan for each in epochs] for epochs in seeds])
+
+    panels = {f"{name} (%)": [by_seed_and_epoch(row, metric) for row in data.rows] for metric, name in names.items()}
     text = f"Validation accuracy by epoch, scored as under the paper protocol: {_band(data)}."
     return PrintedFigure(
         data.caption(text, protocol=False), partial(plots.curves_plot, data.labels, panels, 2, losses=False)
@@ -289,13 +291,6 @@ def _require_analyses(data: FigureData) -> None:
     for model, label in zip(data.models, data.labels, strict=True):
         if data.experiment.lacks_analyses(model, data.dataset):
             raise FigureUnavailable(f"This workspace lacks the detections of {label}, and what is computed from them.")
-
-
-def _histories(data: FigureData, values: Callable[[Epoch], Sequence[object]]) -> list[NDArray]:
-    """Return a (seeds, epochs, values) array for each model, with NaN for None."""
-    return [
-        np.array([list(map(values, result.history)) for result in row.results.values()], float) for row in data.rows
-    ]
 
 
 def _band(data: FigureData) -> str:

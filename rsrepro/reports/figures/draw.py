@@ -12,7 +12,6 @@ from pathlib import Path
 import matplotlib.figure
 import matplotlib.style
 
-from rsrepro.reports.comparisons import headline_gains
 from rsrepro.reports.experiment import Experiment, file_stem
 from rsrepro.reports.figures import data, examples
 from rsrepro.reports.figures.data import FigureData, FigureUnavailable
@@ -58,10 +57,8 @@ def draw_figures(experiment: Experiment, folder: ReportFolder, on_progress: OnPr
 def list_figures(experiment: Experiment) -> list[PrintedFigure]:
     """List the tables' figures of gains and costs, then the study's own. Each is ready to draw, or says why not."""
     figures: dict[str, PrintedFigure] = {}
-    is_screen = experiment.purpose == "screen"
-    for figure in (
-        screen_figures(experiment) if is_screen else (*_table_figures(experiment), *_study_figures(experiment))
-    ):
+    makers = [screen_figures] if experiment.purpose == "screen" else [_table_figures, _study_figures]
+    for figure in (figure for make in makers for figure in make(experiment)):
         name = file_stem(figure.name.replace(".", "-"))  # LaTeX takes a dot for the start of the suffix.
         while name in figures:
             name += "-more"
@@ -70,14 +67,13 @@ def list_figures(experiment: Experiment) -> list[PrintedFigure]:
 
 
 def _table_figures(experiment: Experiment) -> Iterator[PrintedFigure]:
-    gains = headline_gains(experiment)
-    leading = [lead_gain(experiment, gains, dataset) for dataset in experiment.splits]
+    leading = [lead_gain(experiment, dataset) for dataset in experiment.splits]
     for table in experiment.tables:
         if table.kind in ("ablation", "comparison", "across_datasets") and len(table.rows) > 1:
             models = [row.model for row in table.rows]
             for dataset in experiment.datasets(table):
                 label = experiment.dataset_label(dataset)
-                # The number of a table that the study lacks names its dataset already.
+                # A table that was copied to another dataset already has that dataset in its number.
                 name = f"{table.number.removesuffix(f'-{dataset}')}-{dataset}"
                 where = f"in {reference(table.number)} on {label}"
                 if table.name:
@@ -95,8 +91,8 @@ def _study_figures(experiment: Experiment) -> Iterator[PrintedFigure]:
     study = experiment.study
     placed = []
     for key, split in experiment.splits.items():
-        # Figures show the row that the answer is about. Heat maps were stored before that was known.
-        lead = lead_gain(experiment, headline_gains(experiment), key)
+        # Figures show the row that the answer is about. Heat maps cannot: they were stored before it was known.
+        lead = lead_gain(experiment, key)
         led = study.model_copy(update={"proposed": lead.model}) if lead and not study.is_numbered else study
         placed += [(each, key) for each in figures_on(led, split.dataset) if each.kind != "heatmaps"]
         placed += [(each, key) for each in figures_on(study, split.dataset) if each.kind == "heatmaps"]

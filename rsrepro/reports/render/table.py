@@ -64,11 +64,11 @@ class PrintedTable:
     """A table with its cells filled in, ready for any output format. A study's `Table` only names its rows."""
 
     name: str  # The stem of its files.
-    number: str  # "2" for the paper's Table 2, "2a" for its subtable.
     title: str  # The whole caption: a short phrase without its full stop, or a question.
-    caveats: str  # What makes it differ from a clean table, such as a leak. It is usually empty.
     columns: tuple[Column, ...]
     sections: tuple[Section, ...]
+    number: str = ""  # "2" for the paper's Table 2, "2a" for its subtable. Its chapter numbers one that has none.
+    caveats: str = ""  # What makes it differ from a clean table, such as a leak.
     notes: tuple[str, ...] = ()  # What its numbers mean.
     commands: tuple[str, ...] = ()  # What would fill its missing cells. Only the page and the terminal show them.
 
@@ -152,7 +152,7 @@ class Chapter:
     study: str
     folder: Path  # Relative to the report.
     title: str
-    is_numbered: bool = True  # Its tables are known by their numbers. If not, those only order them on the page.
+    is_numbered: bool = True  # False where tables go by name, and their numbers only order them on the page.
     tables_folder: Path | None = None  # Where its tables go, if not beside its page.
     is_screen: bool = False
     citation: str = ""

@@ -32,7 +32,6 @@ def effects_subtable(experiment: Experiment, table: Table) -> PrintedTable | Non
         return None
     sections, notes = [], []
     for dataset, metric in product(experiment.datasets(table), JUDGED_METRICS):
-        scores = {ticks: experiment.scores(model, dataset, metric) for ticks, model in models.items()}
         lines = []
         for term, effect in effects(experiment, table, dataset, metric).items():
             p = cells.p_cell(effect.new_images_p_value or effect.p_value, effect)
@@ -40,8 +39,9 @@ def effects_subtable(experiment: Experiment, table: Table) -> PrintedTable | Non
             lines.append((name, *cells.gain_cells(effect), cells.new_images_cell(effect), p))
         heading = cells.section_heading(experiment, table, dataset, formatting.METRICS[metric])
         sections.append(Section(tuple(lines), heading))
-        done, planned = sum(map(len, scores.values())), len(models) * len(experiment.seeds)
-        diverged = sum(len(experiment.runs(model, dataset).seeds("diverged")) for model in models.values())
+        rows = experiment.row_runs(table, dataset)
+        done, planned = sum(len(row.done) for row in rows), len(rows) * len(experiment.seeds)
+        diverged = sum(len(row.seeds("diverged")) for row in rows)
         if done < planned:
             notes.append(
                 f"Fitted to {done} of {planned} runs on "
@@ -142,7 +142,7 @@ def protocols_subtable(experiment: Experiment, table: Table) -> PrintedTable:
     def line(model: str, dataset: str, metric: str) -> Iterable[Cell]:
         paper, strict = (experiment.scores(model, dataset, metric, protocol=protocol) for protocol in PROTOCOLS)
         yield from map(cells.scores_cell, (paper, strict))
-        # The last epoch is always validated by the `paper` rule, but never tested by it.
+        # The history holds the last epoch's score by the `paper` rule, but only on the validation images.
         is_unknown = experiment.splits[dataset].test_images or experiment.models[model].imported
         results = {} if is_unknown else experiment.runs(model, dataset).results
         last = {seed: getattr(result.history[-1].accuracy, metric) for seed, result in results.items()}
@@ -155,10 +155,10 @@ def protocols_subtable(experiment: Experiment, table: Table) -> PrintedTable:
     columns = [cells.MODEL, cells.SEEDS, *(Column(protocol, "Protocol") for protocol in PROTOCOLS)]
     columns += [Column(title, "Added by") for title in ("best epoch", "AP rule")]
     columns += [column for protocol in PROTOCOLS for column in cells.gain_columns(f"Under {protocol}")]
-    subsets = dict.fromkeys(formatting.scored_subset(experiment.splits[name]) for name in experiment.datasets(table))
+    subsets = formatting.scored_subsets(experiment, table)
     notes = [
         " ".join(f"Protocol {protocol}: {meaning}." for protocol, meaning in formatting.PROTOCOL_MEANINGS.items()),
-        f"Scores are on the {' or '.join(subsets)} subset. On validation, the last epoch scored by the paper "
+        f"Scores are on the {subsets} subset. On validation, the last epoch scored by the paper "
         "protocol's AP rule divides the protocols' difference into its two causes.",
         cells.SEEDS_ONLY_NOTE,
     ]

@@ -5,13 +5,14 @@ from dataclasses import replace
 
 from rsrepro.catalog.built_in import FIDELITY_MEANINGS
 from rsrepro.reports import formatting
+from rsrepro.reports.audit import PublishedCell, audit_findings
 from rsrepro.reports.experiment import Experiment, RowRuns
 from rsrepro.reports.fairness import fairness_warnings
 from rsrepro.reports.imported import row_note
 from rsrepro.reports.render.table import Cell, Column, PrintedTable, Section
 from rsrepro.reports.statistics import Estimate, Interval, MeanStd, mean_std
 from rsrepro.runs.folder import RunState
-from rsrepro.studies.study import Row, Table
+from rsrepro.studies.study import Metric, Row, Table
 from rsrepro.utils import listed
 
 EMPTY = Cell("–", tone="muted", numbers=("",))
@@ -46,7 +47,6 @@ def subtable(
     """
     return PrintedTable(
         name=f"{experiment.table_name(table)}-{suffix}",
-        number="",
         title=f"{title} on {listed(map(experiment.dataset_label, experiment.datasets(table)))}",
         caveats=table_caveats(experiment, table, protocol=protocol),
         columns=tuple(columns),
@@ -88,7 +88,7 @@ def lead_cells(experiment: Experiment, table: Table, row: Row, dataset: str) -> 
     """Return a row's name and n, with a footnote where its gain rests on fewer seeds than its mean."""
     runs = experiment.runs(row.model, dataset)
     cell = seeds_cell(runs)
-    shared = runs.results.keys() & experiment.runs(table.baseline, dataset).results.keys()
+    shared = experiment.shared_seeds((row.model, table.baseline), dataset)
     if len(shared) < len(runs.done):
         note = "The baseline has finished none of these seeds, so there is no gain."
         if shared:
@@ -96,6 +96,17 @@ def lead_cells(experiment: Experiment, table: Table, row: Row, dataset: str) -> 
             note = f"The gain is over {seeds} alone: the baseline has finished no other of these."
         cell = replace(cell, footnotes=(*cell.footnotes, note))
     return [label_cell(experiment, row), cell]
+
+
+def published_cell(
+    experiment: Experiment, table: Table, row: Row, dataset: str, metric: Metric, class_name: str | None = None
+) -> Cell:
+    """Show a published number as it was printed, with the audit's findings on it as footnotes."""
+    if (published := table.published(row, dataset, metric, class_name)) is None:
+        return EMPTY
+    place = PublishedCell(table.number, row.model, dataset, metric, class_name)
+    findings = (finding for finding in audit_findings(experiment) if place in finding.cells)
+    return Cell(published.text, footnotes=tuple(f"In the paper: {finding.text}" for finding in findings))
 
 
 def count_cell(count: int) -> Cell:
@@ -179,7 +190,7 @@ def section_heading(experiment: Experiment, table: Table, dataset: str, *more: s
 
 def table_caveats(experiment: Experiment, table: Table, *, protocol: bool = True) -> str:
     warnings = fairness_warnings(experiment, (row.model for row in table.rows))
-    return " ".join([formatting.caveats(experiment, experiment.datasets(table), protocol=protocol), *warnings]).strip()
+    return formatting.joined(formatting.caveats(experiment, experiment.datasets(table), protocol=protocol), *warnings)
 
 
 def finished_seeds(rows: Iterable[RowRuns]) -> set[int]:

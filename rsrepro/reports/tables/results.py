@@ -25,7 +25,6 @@ _Content = tuple[list[Column], list[Section], list[str]]
 def results_table(experiment: Experiment, table: Table) -> PrintedTable:
     """Fill one of the study's tables with our numbers, in the layout of its kind."""
     columns, sections, notes = _LAYOUTS[table.kind](experiment, table)
-    rows = experiment.row_runs(table)
     has_gaps = _has_gaps(experiment, table)
     speed_problems = speed_caveats(experiment, table, _titles(experiment, table))
     caveats = [cells.table_caveats(experiment, table), *speed_problems]
@@ -39,28 +38,24 @@ def results_table(experiment: Experiment, table: Table) -> PrintedTable:
         name=experiment.table_name(table),
         number=table.number,
         title=table.title,
-        caveats=" ".join(filter(None, caveats)),
+        caveats=formatting.joined(*caveats),
         columns=tuple(columns),
         sections=tuple(sections),
-        notes=(_meaning(experiment, table, rows), *notes),
+        notes=(_meaning(experiment, table), *notes),
         commands=tuple(commands.fill_commands(experiment, table)) if has_gaps or speed_problems else (),
     )
 
 
-def _meaning(experiment: Experiment, table: Table, rows: Sequence[RowRuns]) -> str:
-    """Say what the numbers are. The recipe's outline keeps two studies' tables from looking alike."""
-    counts, recipe = {len(row.done) for row in rows if row.done}, experiment.recipe
+def _meaning(experiment: Experiment, table: Table) -> str:
+    """Say what the numbers are. The epochs and the image size help to tell two studies' tables apart."""
+    counts, recipe = {len(row.done) for row in experiment.row_runs(table) if row.done}, experiment.recipe
     if baseline := experiment.models[table.baseline].imported:
         recipe = recipe.model_copy(update=baseline.recipe)
-    what = (
-        "One seed"
-        if counts == {1}
-        else f"Mean ± standard deviation over {min(counts) if len(counts) == 1 else 'n'} seeds"
-    )
-    subsets = dict.fromkeys(formatting.scored_subset(experiment.splits[name]) for name in experiment.datasets(table))
+    seeds = min(counts) if len(counts) == 1 else "n"
+    what = "One seed" if seeds == 1 else f"Mean ± standard deviation over {seeds} seeds"
     training = f"{counted(recipe.epochs, 'epoch')}, {recipe.imgsz} px"
     best = "best of ours" if table.name == "comparison" and experiment.study.quoted else "best"
-    return f"{what} ({' or '.join(subsets)} set; {training}); {best} in bold."
+    return f"{what} ({formatting.scored_subsets(experiment, table)} set; {training}); {best} in bold."
 
 
 def _titles(experiment: Experiment, table: Table) -> Mapping[str, str]:
@@ -70,7 +65,7 @@ def _titles(experiment: Experiment, table: Table) -> Mapping[str, str]:
 
 
 def _ablation(experiment: Experiment, table: Table) -> _Content:
-    """Use check marks as papers do, and name the rows too where the marks could hide another network or a label."""
+    """Use check marks as papers do. Add the rows' names if the marks would hide another network or a label."""
     if table.name and all(len(row.modules) <= 1 for row in table.rows) and len(table.rows) > 2:
         return _comparison(experiment, table)  # The marks would only form a diagonal.
     modules, baseline = experiment.study.modules, experiment.name(table.baseline)
@@ -111,7 +106,7 @@ def _line_per_row(
     columns += [cells.SEEDS] * shows_n
     sections = []
     for dataset in experiment.datasets(table):
-        runs = [experiment.runs(row.model, dataset) for row in table.rows]
+        runs = experiment.row_runs(table, dataset)
         scores = [_metric_cells(experiment, table, dataset, metric) for metric in titles]
         if is_pretrained:
             scores.append(list(map(_transferred_cell, runs)))
@@ -141,7 +136,7 @@ def _across_datasets(experiment: Experiment, table: Table) -> _Content:
     lines = []
     for dataset in table.datasets:
         scores = [_metric_cells(experiment, table, dataset, metric) for metric in titles]
-        seeds = [cells.seeds_cell(experiment.runs(row.model, dataset)) for row in table.rows]
+        seeds = map(cells.seeds_cell, experiment.row_runs(table, dataset))
         blocks = zip(*scores, seeds, strict=True)
         lines.append((Cell(experiment.dataset_label(dataset)), *(cell for block in blocks for cell in block)))
     return columns, [Section(tuple(lines))], _heading_notes(experiment, table)
@@ -154,7 +149,7 @@ def _per_class(experiment: Experiment, table: Table) -> _Content:
     columns += [Column(label, group=title) for title in table.columns.values() for label in labels]
     sections = []
     for dataset in experiment.datasets(table):
-        runs = [experiment.runs(row.model, dataset) for row in table.rows]
+        runs = experiment.row_runs(table, dataset)
         lines = []
         for name in (None, *class_names(experiment, table)):
             label = Cell("All" if name is None else table.classes.get(name, name))
@@ -176,8 +171,7 @@ def _heading_notes(experiment: Experiment, table: Table) -> list[str]:
 
 def _metric_cells(experiment: Experiment, table: Table, dataset: str, metric: str) -> list[Cell]:
     if metric in COST_COLUMNS:
-        runs = [experiment.runs(row.model, dataset) for row in table.rows]
-        return cost_column(runs, metric)
+        return cost_column(experiment.row_runs(table, dataset), metric)
     return _accuracy_cells(experiment, table.rows, dataset, metric)
 
 

@@ -24,18 +24,18 @@ _FROM_ENVIRONMENT: dict[str, Callable[[Environment], str]] = {
 }
 
 
-def setup_tables(experiment: Experiment, numbers: Iterator[str]) -> Iterator[PrintedTable]:
-    """Yield the tables of the set-up. Those that a paper does not number take the next of `numbers`."""
+def setup_tables(experiment: Experiment) -> Iterator[PrintedTable]:
+    """Yield the tables of the set-up."""
     if experiment.has_results:
         yield from (_papers_table(experiment, table) for table in experiment.tables if table.kind == "setup")
     if imported_rows(experiment, experiment.models):
-        yield _imported_table(experiment, next(numbers))
+        yield _imported_table(experiment)
     if not all(model.imported for model in experiment.models.values()):
-        yield _recipe_table(experiment, next(numbers))
+        yield _recipe_table(experiment)
     for dataset in experiment.splits:
-        yield _split_table(experiment, dataset, next(numbers))
+        yield _split_table(experiment, dataset)
     if experiment.environments:
-        yield _environment_table(experiment, next(numbers))
+        yield _environment_table(experiment)
 
 
 def _papers_table(experiment: Experiment, table: Table) -> PrintedTable:
@@ -51,7 +51,7 @@ def _papers_table(experiment: Experiment, table: Table) -> PrintedTable:
     )
 
 
-def _recipe_table(experiment: Experiment, number: str) -> PrintedTable:
+def _recipe_table(experiment: Experiment) -> PrintedTable:
     """Tabulate each of the recipe's values, with where it comes from."""
     study = experiment.study
     # A study may leave the cap on detections to each split, so the values come from the baseline's runs.
@@ -77,7 +77,6 @@ def _recipe_table(experiment: Experiment, number: str) -> PrintedTable:
     meaning = "A value is stated by the study, inherited from the defaults of its software, or assumed."
     return PrintedTable(
         name="recipe",
-        number=number,
         title="The recipe",
         caveats=" ".join([*formatting.recipe_changes(experiment), *study.notes]),
         columns=(Column("Key", align="left"), Column("Value"), Column("Origin", align="left")),
@@ -86,7 +85,7 @@ def _recipe_table(experiment: Experiment, number: str) -> PrintedTable:
     )
 
 
-def _imported_table(experiment: Experiment, number: str) -> PrintedTable:
+def _imported_table(experiment: Experiment) -> PrintedTable:
     """Tabulate the settings of the imported rows, with a line for each value of a setting in which they differ."""
     rows, lines = imported_rows(experiment, experiment.models), []
     for key in dict.fromkeys(key for origin in rows.values() for key in origin.settings):
@@ -98,15 +97,13 @@ def _imported_table(experiment: Experiment, number: str) -> PrintedTable:
             lines.append((Cell(key), Cell(value), Cell("all" if len(names) == len(rows) else ", ".join(names))))
     return PrintedTable(
         name="imported-recipe",
-        number=number,
         title="The recipe of the imported runs",
-        caveats="",
         columns=(Column("Key", align="left"), Column("Value"), Column("Rows", align="left")),
         sections=(Section(tuple(lines)),),
     )
 
 
-def _split_table(experiment: Experiment, dataset: str, number: str) -> PrintedTable:
+def _split_table(experiment: Experiment, dataset: str) -> PrintedTable:
     """Count the images and the objects of each class in each subset."""
     split = experiment.splits[dataset]
     subsets = {
@@ -122,15 +119,13 @@ def _split_table(experiment: Experiment, dataset: str, number: str) -> PrintedTa
         return Cell(label), *map(cells.count_cell, counts), share
 
     totals = line("Tiles" if split.tiling else "Images", *images), line("Objects", *map(sum, objects))
-    notes = [
-        f"Split {split.name}: {formatting.split_rule(split)}.",
-        *["The counts are of one fold."] * bool(split.folds),
-    ]
+    notes = [f"Split {split.name}: {formatting.split_rule(split)}."]
+    if split.folds:
+        notes.append("The counts are of one fold.")
     if split.dataset in KNOWN and not split.synthetic:
         notes.append(f"The dataset is by {KNOWN[split.dataset].credit}.")
     return PrintedTable(
         name=file_stem(f"split-{split.name}"),
-        number=number,
         title=f"The split of {experiment.dataset_label(dataset)}",
         caveats=" ".join([*formatting.split_caveats(split), *formatting.fraction_used(experiment)]),
         columns=(Column("", align="left"), *map(Column, subsets), Column("Training (%)")),
@@ -139,7 +134,7 @@ def _split_table(experiment: Experiment, dataset: str, number: str) -> PrintedTa
     )
 
 
-def _environment_table(experiment: Experiment, number: str) -> PrintedTable:
+def _environment_table(experiment: Experiment) -> PrintedTable:
     """Count the runs by machine and by library version."""
     counts: dict[str, Counter[str]] = {}
     for environment in experiment.environments:
@@ -152,9 +147,7 @@ def _environment_table(experiment: Experiment, number: str) -> PrintedTable:
     ]
     return PrintedTable(
         name="environment",
-        number=number,
         title="Where the runs were trained",
-        caveats="",
         columns=(Column("Item", align="left"), Column("Value", align="left"), Column("Runs")),
         sections=(Section(tuple(lines)),),
     )

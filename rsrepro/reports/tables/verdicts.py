@@ -1,23 +1,20 @@
-"""Tabulate our numbers, answers and verdicts beside the published numbers, which stand as printed."""
+"""Tabulate gains with their answers, and with verdicts on any published ones."""
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby, product
 
-from rsrepro.catalog.built_in import FIDELITY_MEANINGS
-from rsrepro.reports import audit, comparisons, formatting
-from rsrepro.reports.comparisons import JUDGED_METRICS, Comparison, compare_rows
+from rsrepro.reports import comparisons, formatting
+from rsrepro.reports.comparisons import Comparison, compare_rows, headline_gains
 from rsrepro.reports.experiment import Experiment
 from rsrepro.reports.fairness import fairness_warnings
+from rsrepro.reports.gains import JUDGED_METRICS
 from rsrepro.reports.render.table import Cell, Column, PrintedTable, Section, Tone, reference
 from rsrepro.reports.statistics import Answer, Verdict
 from rsrepro.reports.tables import cells
-from rsrepro.reports.tables.costs import cost_column, cost_values, speed_caveats
-from rsrepro.studies.study import ACCURACY_METRICS, COST_COLUMNS, OTHER_COLUMNS, USUAL_COLUMNS, Metric, Row, Table
+from rsrepro.studies.study import ACCURACY_METRICS, Table
 from rsrepro.utils import counted, listed
 
-COST_METRICS: tuple[Metric, ...] = ("params", "gflops", "fps")
 _ANSWER_COLUMN = Column("Does it help?", align="left")
 _VERDICT_COLUMN = Column("Does it agree?", align="left")
 
@@ -41,11 +38,12 @@ _MEANINGS = {
     Verdict.SMALLER_IN_RECONSTRUCTION: "the published gain lies above it, but our build may be at fault",
 }
 
-Footnotes = Mapping[audit.PublishedCell, tuple[str, ...]]
 
-
-def verdicts_table(experiment: Experiment, gains: Sequence[Comparison], number: str) -> PrintedTable:
-    """Tabulate every gain in mAP with its intervals, its answer and its verdict."""
+def verdicts_table(experiment: Experiment) -> PrintedTable | None:
+    """Tabulate every gain in mAP with its intervals, its answer and its verdict, once some gain has two seeds."""
+    gains = headline_gains(experiment)
+    if not any(each.instability or (each.gain and each.gain.seeds > 1) for each in gains):
+        return None
     has_claims = any(each.is_claim for each in gains)
     sections = []
     for (source, dataset, metric), members in groupby(gains, lambda each: (each.table, each.dataset, each.metric)):
@@ -56,10 +54,8 @@ def verdicts_table(experiment: Experiment, gains: Sequence[Comparison], number: 
             if has_claims:
                 line += [_published_gain_cell(each), cells.interval_cell(each.prediction), _verdict_cell(each)]
             lines.append(tuple(line))
-        heading = (
-            f"{source.title if source.name else f'{reference(source.number)} on {experiment.dataset_label(dataset)}'}: "
-            f"{formatting.METRICS[metric]} against {experiment.name(source.baseline)}"
-        )
+        where = source.title if source.name else f"{reference(source.number)} on {experiment.dataset_label(dataset)}"
+        heading = f"{where}: {formatting.METRICS[metric]} against {experiment.name(source.baseline)}"
         sections.append(Section(tuple(lines), heading))
     columns = [cells.MODEL, cells.SEEDS, Column("Gain"), *cells.INTERVAL_COLUMNS, _ANSWER_COLUMN]
     if has_claims:
@@ -67,19 +63,15 @@ def verdicts_table(experiment: Experiment, gains: Sequence[Comparison], number: 
     caveats = formatting.caveats(experiment, list(dict.fromkeys(each.dataset for each in gains)))
     return PrintedTable(
         name="verdicts",
-        number=number,
         title="Gains, intervals and answers",
-        caveats=" ".join([caveats, *fairness_warnings(experiment)]).strip(),
+        caveats=formatting.joined(caveats, *fairness_warnings(experiment)),
         columns=tuple(columns),
         sections=tuple(sections),
-        notes=(
-            f"{cells.GAIN_NOTE} {cells.INTERVALS_NOTE}",
-            *_verdict_notes(experiment, gains),
-        ),
+        notes=(f"{cells.GAIN_NOTE} {cells.INTERVALS_NOTE}", *_verdict_notes(experiment, gains)),
     )
 
 
-def gains_subtable(experiment: Experiment, table: Table, footnotes: Footnotes) -> PrintedTable:
+def gains_subtable(experiment: Experiment, table: Table) -> PrintedTable:
     """Show each row's gain in each metric. Without published figures, the columns that need them are left out."""
     wanted = (*JUDGED_METRICS, *(experiment.study.columns or table.columns))
     metrics = sorted(
@@ -94,7 +86,7 @@ def gains_subtable(experiment: Experiment, table: Table, footnotes: Footnotes) -
             gains += compare_rows(experiment, table, dataset, metric, by_class=True)
             gains = [each for each in gains if not each.is_baseline]
         shown += gains
-        lines = tuple(_gain_line(experiment, each, footnotes, has_published) for each in gains)
+        lines = tuple(_gain_line(experiment, each, has_published) for each in gains)
         sections.append(Section(lines, cells.section_heading(experiment, table, dataset, table.columns[metric])))
 
     columns = [Column(table.row_heading if table.kind == "per_class" else "Model", align="left"), cells.SEEDS]
@@ -104,9 +96,7 @@ def gains_subtable(experiment: Experiment, table: Table, footnotes: Footnotes) -
         columns += [Column("Published", "Gain"), Column("Ours", "Gain"), *tests, _VERDICT_COLUMN]
     else:
         columns += [Column("Score"), Column("Gain"), *tests, _ANSWER_COLUMN]
-    notes = [
-        f"{cells.MEAN_NOTE} {cells.GAIN_NOTE} {cells.INTERVALS_NOTE}",
-    ]
+    notes = [f"{cells.MEAN_NOTE} {cells.GAIN_NOTE} {cells.INTERVALS_NOTE}"]
     if has_published:
         scale = ", as a fraction" if table.printed_as == "fraction" else ""
         notes += [f"The difference is ours minus the published figure, which stands as printed{scale}."]
@@ -118,62 +108,11 @@ def gains_subtable(experiment: Experiment, table: Table, footnotes: Footnotes) -
     return cells.subtable(experiment, table, "gains", title, columns, sections, notes)
 
 
-def cost_subtable(experiment: Experiment, table: Table, footnotes: Footnotes) -> PrintedTable | None:
-    """Show size and speed, beside the published ones where there are any. Return None until some were measured."""
-    if not any(row.costs for row in experiment.row_runs(table)):
-        return None
-    places = list(product(table.rows, table.datasets))
-    published: dict[str, Metric] = {m: m for m in COST_METRICS if any(table.published(*place, m) for place in places)}
-    titles: dict[str, str] = {metric: table.columns.get(metric, USUAL_COLUMNS[metric]) for metric in COST_METRICS}
-    for name, metric in product(experiment.datasets(table), ("size_mb", "network_ms")):
-        if any(cost_values([experiment.runs(row.model, name) for row in table.rows], metric)):
-            titles[metric] = OTHER_COLUMNS[metric]
-    titles = {metric: titles[metric] for metric in COST_COLUMNS if metric in titles}
-    sections = []
-    for dataset in experiment.datasets(table):
-        rows = cells.finished_rows(experiment, table, dataset)
-        runs = [experiment.runs(row.model, dataset) for row in rows]
-        columns: list[Sequence[Cell]] = [
-            [cells.label_cell(experiment, row) for row in rows],
-        ]
-        if experiment.study.is_published:
-            columns.append([_fidelity_cell(experiment, row, explain_size=bool(published)) for row in rows])
-        for metric in titles:
-            if metric in published:
-                columns.append([_published_cell(footnotes, table, row, dataset, published[metric]) for row in rows])
-            columns.append(cost_column(runs, metric, rank=False))
-        sections.append(Section(tuple(zip(*columns, strict=True)), cells.section_heading(experiment, table, dataset)))
-    headings = [cells.MODEL, *[Column("Fidelity", align="left")] * experiment.study.is_published]
-    for metric, title in titles.items():
-        headings += [Column("Published", title), Column("Ours", title)] if metric in published else [Column(title)]
-    notes = []
-    if "fps" in published:
-        notes.append("Published speeds come from the authors' hardware, and cannot be compared with ours directly.")
-    title = "Published and measured cost" if published else "Size and speed"
-    made = cells.subtable(experiment, table, "cost", title, headings, sections, notes, protocol=False)
-    return replace(made, caveats=" ".join([made.caveats, *speed_caveats(experiment, table, titles)]).strip())
-
-
-def audit_findings(experiment: Experiment) -> list[audit.Finding]:
-    """Audit the study, checking each model's size on the first dataset where it was measured."""
-    sizes = {model: runs.costs[0] for (model, _), runs in reversed(experiment.rows.items()) if runs.costs}
-    return audit.audit(experiment.study, sizes)
-
-
-def footnotes_by_cell(findings: Sequence[audit.Finding]) -> Footnotes:
-    """Turn the audit's findings into footnotes on the published numbers that they concern."""
-    texts: dict[audit.PublishedCell, tuple[str, ...]] = defaultdict(tuple)
-    for finding in findings:
-        for cell in finding.cells:
-            texts[cell] += (f"In the paper: {finding.text}",)
-    return dict(texts)
-
-
 def _answer_cell(each: Comparison) -> Cell:
     """Answer "does it help?", or say why not. It is empty for the baseline, and for metrics that are not judged."""
     if each.answer is None:
         return _withheld(each, each.why_no_answer)
-    if each.gain and each.answer is Answer.UNDECIDED:
+    if each.answer is Answer.UNDECIDED:
         return Cell(f"undecided (needs {each.needs})", footnotes=each.caveats)
     return Cell(str(each.answer), tone=TONES[each.answer], footnotes=each.caveats)
 
@@ -218,14 +157,7 @@ def _withheld(each: Comparison, reason: str) -> Cell:
     return Cell("no verdict", tone="muted", footnotes=(f"No verdict: {reason}.",)) if reason else cells.EMPTY
 
 
-def _fidelity_cell(experiment: Experiment, row: Row, *, explain_size: bool) -> Cell:
-    model = experiment.models[row.model]
-    meaning = f"{model.fidelity.capitalize()}: {FIDELITY_MEANINGS[model.fidelity]}."
-    size_notes = (part.size_note for part in model.parts if part.size_note and explain_size)
-    return Cell(model.fidelity, footnotes=(meaning, *size_notes))
-
-
-def _gain_line(experiment: Experiment, each: Comparison, footnotes: Footnotes, has_published: bool) -> tuple[Cell, ...]:
+def _gain_line(experiment: Experiment, each: Comparison, has_published: bool) -> tuple[Cell, ...]:
     table = each.table
     label, seeds = cells.lead_cells(experiment, table, each.row, each.dataset)
     if table.kind == "per_class":
@@ -238,10 +170,10 @@ def _gain_line(experiment: Experiment, each: Comparison, footnotes: Footnotes, h
     where = (each.dataset, each.metric, each.class_name)
     published_gain = _published_gain_cell(each)
     if table.kind == "per_class" and each.published_gain is not None:
-        # The baseline has no line here, so the audit's findings on it stand at the gain that rests on it.
-        of_baseline = footnotes.get(audit.PublishedCell(table.number, table.baseline, *where), ())
+        # The baseline has no line here, so the audit's findings on its number go to the published gain.
+        of_baseline = cells.published_cell(experiment, table, table.baseline_row, *where).footnotes
         published_gain = replace(published_gain, footnotes=of_baseline)
-    published = _published_cell(footnotes, table, each.row, *where)
+    published = cells.published_cell(experiment, table, each.row, *where)
     difference = cells.points_cell(each.ours.mean - each.published.value if each.ours and each.published else None)
     return label, seeds, published, ours, difference, published_gain, *tests, _verdict_cell(each)
 
@@ -249,13 +181,3 @@ def _gain_line(experiment: Experiment, each: Comparison, footnotes: Footnotes, h
 def _published_gain_cell(each: Comparison) -> Cell:
     gain = each.published_gain
     return cells.EMPTY if gain is None else cells.points_cell(gain, formatting.published_decimals(gain))
-
-
-def _published_cell(
-    footnotes: Footnotes, table: Table, row: Row, dataset: str, metric: Metric, class_name: str | None = None
-) -> Cell:
-    published = table.published(row, dataset, metric, class_name)
-    if published is None:
-        return cells.EMPTY
-    cell = audit.PublishedCell(table.number, row.model, dataset, metric, class_name)
-    return Cell(published.text, footnotes=footnotes.get(cell, ()))
