@@ -1,5 +1,6 @@
 """A study for a reviewer, and results without code."""
 
+import csv
 import re
 import shlex
 import shutil
@@ -70,6 +71,12 @@ def tables(folder, pattern="ablation-*.csv"):
     return found
 
 
+def without_speed(path):
+    """Read a table without its FPS, which differs each time that it is measured."""
+    with Path(path).open(encoding="utf-8-sig", newline="") as file:
+        return [{title: cell for title, cell in row.items() if title != "FPS"} for row in csv.DictReader(file)]
+
+
 def test_a_reviewer_who_follows_the_readme_gets_equal_tables(tmp_path, project):
     write_scenes(tmp_path / "data", 12)
     groups = put(tmp_path / "groups.csv", "00000,SECRET patient\n00001,SECRET patient\n")
@@ -90,7 +97,7 @@ def test_a_reviewer_who_follows_the_readme_gets_equal_tables(tmp_path, project):
             code, output = rsrepro(*shlex.split(line.replace("PATH", str(tmp_path / "data"))))
             assert code == 0, (line, output)
         assert tables("rsrepro-work/report") == ours
-        assert tables("again/report", "ablation-toy.csv") == tables("tables", "ablation-toy.csv")
+        assert without_speed("again/report/mine/ablation-toy.csv") == without_speed("tables/mine/ablation-toy.csv")
         assert {run.id: run.map50_95 for run in api.runs(workspace="again")} == scores
         trained = [
             {run.result().weights_sha256 for run in list_runs(Workspace(Path(w)))} for w in ("again", "rsrepro-work")
