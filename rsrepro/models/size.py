@@ -3,7 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, Self
 
@@ -105,7 +105,9 @@ class _FlopCounter(TorchDispatchMode):
                 self._watch(hooks, layer.module, partial(self._note_layer, layer.number))
             hooks.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
             torch.backends.mha.set_fastpath_enabled(False)  # Nothing can be seen inside fused attention kernels.
-            with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), _without_onednn(), self:
+            # Without oneDNN, a recurrent layer runs as matrix products, and not as one kernel.
+            without_onednn = torch.backends.mkldnn.flags(enabled=False, deterministic=None, allow_tf32=None)
+            with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), without_onednn, self:
                 run()
         if not self.total:
             raise RuntimeError(f"No operations were counted in {type(module).__name__}.")
@@ -136,11 +138,6 @@ class _FlopCounter(TorchDispatchMode):
     def _note_layer(self, number: str, flops: int, _: tuple, output: object) -> None:
         self.by_layer[number] += flops
         self.shapes[number] = tuple(tuple(each.shape[1:]) for each in tree_leaves(output) if isinstance(each, Tensor))
-
-
-def _without_onednn() -> AbstractContextManager[None]:
-    """Have a recurrent layer run as matrix products, and not as one kernel."""
-    return torch.backends.mkldnn.flags(enabled=False, deterministic=None, allow_tf32=None)
 
 
 def _class_name(module: nn.Module) -> str:

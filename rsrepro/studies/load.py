@@ -1,17 +1,16 @@
 """Load a study file, which is the user's own or that of one of the two papers, as a `Study`."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from rsrepro.errors import UserError, unknown, within
 from rsrepro.records import list_mistakes
-from rsrepro.studies.manuscript import read_columns, read_labels, read_quoted, relabelled
 from rsrepro.studies.recipe import Recipe, changed
-from rsrepro.studies.registry import ModelRegistry
-from rsrepro.studies.study import Figure, Provenance, SplitRule, Study
+from rsrepro.studies.registry import ModelRegistry, check_label
+from rsrepro.studies.study import COST_COLUMNS, Figure, Provenance, Quoted, Row, SplitRule, Study, Table, column_titles
 from rsrepro.studies.study_file import StudyFile
 from rsrepro.studies.tables import candidate_tables, make_tables
 from rsrepro.utils import listed
@@ -84,7 +83,7 @@ def _study(
         tables = ablations = candidate_tables(file, registry, recipe, candidates)
         own = {name: label for name, label in file.labels.items() if registry.resolve(name).name in registry.models}
         file = file.model_copy(update={"labels": own, "figures": (), "readings": {}, "quoted": {}})
-    labels = read_labels(file, registry)
+    labels = _labels(file, registry)
     with within("figures"):
         figures = tuple(_figure(figure, registry, datasets) for figure in file.figures)
     return Study(
@@ -99,7 +98,7 @@ def _study(
         baseline=registry.baseline.name,
         proposed=ablations[0].rows[-1].model,
         models=registry.models,
-        tables=tuple(relabelled(tables, labels, registry)),
+        tables=tuple(_relabelled(tables, labels, registry)),
         ablations=tuple(table.number for table in ablations),
         figures=figures,
         control=next((model.name for model in registry.models.values() if model.control), ""),
@@ -109,9 +108,9 @@ def _study(
         },
         labels=registry.labels | labels,
         captions=file.captions,
-        columns=read_columns(file),
+        columns=_columns(file),
         sizes=file.sizes,
-        quoted=read_quoted(file),
+        quoted=_quoted(file),
         **file.model_dump(include={"citation", "notes", "protocol", "worthwhile", "published_runs", "published_std"}),
     )
 
@@ -145,3 +144,78 @@ def _figure(figure: Figure, registry: ModelRegistry, datasets: dict[str, str]) -
             if name not in known:
                 raise UserError(unknown(what, name, known))
     return figure.model_copy(update={"models": models})
+
+
+def _labels(file: StudyFile, registry: ModelRegistry) -> dict[str, str]:
+    """Return the study's `labels` by canonical model name, once its rows are made."""
+    labels: dict[str, str] = {}
+    for name, label in file.labels.items():
+        with within(f"labels.{name}"):
+            model = registry.resolve_row(name)
+            if model.name in labels:
+                raise UserError(f"{model.name} has a label already, under another spelling.")
+            if label in labels.values():
+                raise UserError(f"Another model has the label {label!r} too.")
+            check_label(label, model)
+            labels[model.name] = label
+    return labels
+
+
+def _relabelled(tables: Sequence[Table], labels: Mapping[str, str], registry: ModelRegistry) -> Iterator[Table]:
+    """Put the user's labels on a model's row in every table. A sweep's rows keep their values as labels."""
+    baseline, names = registry.baseline_row, dict(registry.labels)
+    baseline_label = labels.get(baseline.model) or names.get(baseline.model, baseline.label)
+
+    def label(table: Table, row: Row) -> str:
+        if table.varies and row != baseline:
+            return row.label
+        if row.model in labels:
+            return labels[row.model]
+        if not table.name or (row.model, row.label) in registry.given_labels:
+            return row.label
+        usual = row.label
+        if usual.startswith(f"{baseline.label} + "):
+            usual = baseline_label + usual.removeprefix(baseline.label)
+        return names.setdefault(row.model, usual)
+
+    for table in tables:
+        rows = tuple(row.model_copy(update={"label": label(table, row)}) for row in table.rows)
+        yield table.model_copy(update={"rows": rows})
+
+
+def _columns(file: StudyFile) -> dict[str, str]:
+    """Return the heading of each of the study's `columns`."""
+    titles = column_titles(file.sizes)
+    for metric in file.columns:
+        if metric not in titles:
+            raise UserError(f"columns: {unknown('column', metric, titles)}")
+    return {metric: title or titles[metric] for metric, title in file.columns.items()}
+
+
+def _quoted(file: StudyFile) -> dict[str, tuple[Quoted, ...]]:
+    """Return the rows that are quoted from other papers, by dataset."""
+    quoted = {}
+    for dataset, rows in file.quoted.items():
+        if dataset not in file.datasets:
+            raise UserError(f"quoted: {unknown('dataset', dataset, file.datasets)}")
+        with within(f"quoted.{dataset}"):
+            quoted[dataset] = tuple(_quoted_row(label, given, file) for label, given in rows.items())
+    return quoted
+
+
+def _quoted_row(label: str, given: Mapping[str, str], file: StudyFile) -> Quoted:
+    figures, titles = dict(given), column_titles(file.sizes)
+    cite = figures.pop("cite", "").replace(" ", "")
+    with within(label):
+        if not re.fullmatch(r"[\w:./+,-]*", cite):
+            raise UserError(f"`cite` takes BibTeX keys, such as xia2022, and not {cite!r}.")
+        for metric, text in figures.items():
+            if metric not in titles:
+                raise UserError(unknown("column", metric, [*titles, "cite"]))
+            if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9})?", text):
+                raise UserError(f"{metric} is a plain number, such as 97.0, and not {text!r}.")
+        scores = [float(text) for metric, text in figures.items() if metric not in COST_COLUMNS]
+        # One small score, such as AP on very tiny objects, may well be under 1%.
+        if scores and not 1 < max(scores) <= 100:
+            raise UserError(f"Accuracy is read in percent, such as 88.3, but reaches {max(scores):g}.")
+    return Quoted(label=label, figures=figures, cite=cite)
