@@ -121,12 +121,12 @@ def plan_comparison(
 
 
 def plan_demo(*, workspace: AnyPath | None = None) -> Request:
-    """Draw and split the demo's scenes, and decide which runs its study needs."""
+    """Draw and split the demo's images, and decide which runs its study needs."""
     from rsrepro.datasets.synthetic import write_scenes
 
-    scenes = open_workspace(workspace, create=True).datasets / "demo"
-    write_scenes(scenes, DEMO_IMAGES, hard=True)
-    split("demo", scenes, ratio=(1, 1), workspace=workspace)
+    folder = open_workspace(workspace, create=True).datasets / "demo"
+    write_scenes(folder, DEMO_IMAGES, hard=True)
+    split("demo", folder, ratio=(1, 1), workspace=workspace)
     return plan(Path(__file__).parents[1] / "studies" / "demo" / "demo.yaml", seeds=DEMO_SEEDS, workspace=workspace)
 
 

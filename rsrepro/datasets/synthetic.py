@@ -1,4 +1,4 @@
-"""Draw small aerial-like scenes for the demo and for tests. They say nothing about accuracy on real images."""
+"""Draw small aerial-like images for the demo and for tests. They say nothing about accuracy on real images."""
 
 import io
 from pathlib import Path
@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw
 from rsrepro.datasets.images import SYNTHETIC_COMMENT
 from rsrepro.files import write_atomically
 
-SCENE_PX = 96
+IMAGE_PX = 96
 _OVERSAMPLING = 4  # Shapes are drawn larger and then reduced, for smooth edges.
 _CLOUD_GREY = 205
 _GROUNDS = np.array([(72, 96, 58), (104, 100, 70), (60, 82, 66), (96, 88, 76)])
@@ -39,17 +39,17 @@ Box = tuple[int, int, int, int]
 def write_scenes(folder: Path, images: int, seed: int = 0, *, hard: bool = False) -> None:
     """Write a Pascal VOC dataset. Each image carries a comment by which any split of it is marked synthetic.
 
-    A scene has up to five objects of 22 to 38 px. A `hard` one also has up to three cars of 7 or 8 px, and a cloud.
+    An image has up to five objects of 22 to 38 px. A `hard` one also has up to three cars of 7 or 8 px, and a cloud.
     """
     for index in range(images):
-        scene, objects = _draw_scene(np.random.default_rng([seed, index]), index % len(_LARGE), hard)
+        image, objects = _draw_image(np.random.default_rng([seed, index]), index % len(_LARGE), hard)
         jpeg = io.BytesIO()
-        scene.save(jpeg, "JPEG", quality=92, comment=SYNTHETIC_COMMENT)
+        image.save(jpeg, "JPEG", quality=92, comment=SYNTHETIC_COMMENT)
         write_atomically(folder / "JPEGImages" / f"{index:05}.jpg", jpeg.getvalue())
         write_atomically(folder / "Annotations" / f"{index:05}.xml", _voc_xml(objects))
 
 
-def _draw_scene(random: np.random.Generator, first_class: int, hard: bool) -> tuple[Image.Image, list[tuple[str, Box]]]:
+def _draw_image(random: np.random.Generator, first_class: int, hard: bool) -> tuple[Image.Image, list[tuple[str, Box]]]:
     canvas = _draw_ground(random)
     objects: list[tuple[str, Box]] = []
     class_ids = [first_class, *random.integers(len(_LARGE), size=random.integers(2, 5))]
@@ -58,13 +58,13 @@ def _draw_scene(random: np.random.Generator, first_class: int, hard: bool) -> tu
         sprite = _draw_object(name, round(length * _WIDTH_PER_LENGTH[name]), length, random)
         width, height = (side // _OVERSAMPLING for side in sprite.size)
         for _ in range(20):
-            x, y = int(random.integers(SCENE_PX - width + 1)), int(random.integers(SCENE_PX - height + 1))
+            x, y = int(random.integers(IMAGE_PX - width + 1)), int(random.integers(IMAGE_PX - height + 1))
             box = (x, y, x + width, y + height)
             if all(_are_apart(box, other) for _, other in objects):
                 canvas.paste(sprite, (x * _OVERSAMPLING, y * _OVERSAMPLING), sprite)
                 objects.append((name, box))
                 break
-    pixels = np.asarray(canvas.reduce(_OVERSAMPLING)) + random.normal(0, 3, (SCENE_PX, SCENE_PX, 3))
+    pixels = np.asarray(canvas.reduce(_OVERSAMPLING)) + random.normal(0, 3, (IMAGE_PX, IMAGE_PX, 3))
     if hard:
         pixels += _cloud(random)[..., None] * (_CLOUD_GREY - pixels)
     return Image.fromarray(pixels.clip(0, 255).astype(np.uint8)), objects
@@ -72,7 +72,7 @@ def _draw_scene(random: np.random.Generator, first_class: int, hard: bool) -> tu
 
 def _draw_ground(random: np.random.Generator) -> Image.Image:
     """Draw patchy fields that a road crosses."""
-    side = SCENE_PX * _OVERSAMPLING
+    side = IMAGE_PX * _OVERSAMPLING
     fields = _GROUNDS[random.integers(len(_GROUNDS), size=(4, 4))] + random.integers(-8, 9, (4, 4, 1))
     ground = Image.fromarray(fields.astype(np.uint8)).resize((side, side), Image.Resampling.BILINEAR)
     start, end = random.integers(side, size=2).tolist()
@@ -83,7 +83,7 @@ def _draw_ground(random: np.random.Generator) -> Image.Image:
 
 def _cloud(random: np.random.Generator) -> np.ndarray:
     """Return the opacity of one round cloud at each pixel."""
-    rows, columns = np.indices((SCENE_PX, SCENE_PX)) - random.uniform(0, SCENE_PX, (2, 1, 1))
+    rows, columns = np.indices((IMAGE_PX, IMAGE_PX)) - random.uniform(0, IMAGE_PX, (2, 1, 1))
     return (1.5 * np.exp(-(rows**2 + columns**2) / random.uniform(8, 18) ** 2)).clip(max=1)
 
 
@@ -104,7 +104,7 @@ def _voc_xml(objects: list[tuple[str, Box]]) -> bytes:
     root = ElementTree.Element("annotation")
     size = ElementTree.SubElement(root, "size")
     for tag in ("width", "height"):
-        ElementTree.SubElement(size, tag).text = str(SCENE_PX)
+        ElementTree.SubElement(size, tag).text = str(IMAGE_PX)
     for name, box in objects:
         element = ElementTree.SubElement(root, "object")
         ElementTree.SubElement(element, "name").text = name

@@ -174,10 +174,10 @@ def flags_of(options: type) -> dict[str, Flag]:
     return {name: hint.__metadata__[0] for name, hint in get_type_hints(options, include_extras=True).items()}
 
 
-def parse_devices(names: Sequence[str]) -> tuple[str, ...]:
+def parse_devices(names: str | Sequence[str]) -> tuple[str, ...]:
     """Spell each device as "cpu" or "cuda:N". As in Ultralytics, a number is a GPU, and commas may join several."""
-    devices = []
-    for name in (part.strip().lower() for text in names for part in text.split(",")):
+    devices, texts = [], [names] if isinstance(names, str) else names
+    for name in (part.strip().lower() for text in texts for part in text.split(",")):
         if gpu := re.fullmatch(r"cuda|(?:cuda:)?([0-9]+)", name):
             name = f"cuda:{int(gpu[1] or 0)}"
         elif name != "cpu":

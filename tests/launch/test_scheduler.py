@@ -296,6 +296,7 @@ def test_a_cpu_gets_a_process_per_core_as_far_as_memory_goes():
 
 def test_devices():
     assert LaunchOptions(["0,1", "CUDA:1", "cuda"]).devices == ("cuda:0", "cuda:1")
+    assert LaunchOptions("10").devices == ("cuda:10",)
     for names, message in [(["mps"], "not 'mps'"), (["cpu", "0"], "either cpu or GPUs")]:
         with pytest.raises(UserError, match=message):
             LaunchOptions(names)
