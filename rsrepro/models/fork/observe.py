@@ -50,7 +50,7 @@ def observe_fork(spec: ModelSpec, recipe: Recipe) -> ForkUse:
                 _validate(detector, images, targets)
             digest = fingerprint.digest(fused(detector).model)
             fusing = _fusing_fault(detector, images)
-            differences = list(_differences(detector, spec, recipe, images, targets, step))
+            differences = list(_differences(_with_small_boxes(detector), spec, recipe, images, targets))
             channels_last = _works_channels_last(detector, images, targets, step)
     definitions = {file: tuple(sorted(names)) for file, names in sorted(fingerprint.definitions.items())}
     return ForkUse(
@@ -72,12 +72,25 @@ def _origin(detector: ForkDetector, part: ForkYaml) -> str:
     return f"The fork {part.fork_name} gives the {listed(theirs)}. The {listed(ours)} are those of every other row."
 
 
+@torch.no_grad()
+def _with_small_boxes(detector: ForkDetector) -> ForkDetector:
+    """Copy a detector, and let its boxes be two cells wide. A new head's are 15, so small objects would add no loss."""
+    trial = copy.deepcopy(detector)
+    head = trial.model.model[-1]
+    bins = getattr(head, "reg_max", 1)
+    for layer in head.modules() if bins > 1 else ():
+        if isinstance(layer, torch.nn.Conv2d) and layer.bias is not None and layer.out_channels == 4 * bins:
+            layer.bias.copy_(-0.7 * torch.arange(bins).repeat(4))
+    return trial
+
+
 def _differences(
-    detector: ForkDetector, spec: ModelSpec, recipe: Recipe, images: Tensor, targets: Targets, step: Tensor
+    detector: ForkDetector, spec: ModelSpec, recipe: Recipe, images: Tensor, targets: Targets
 ) -> Iterator[str]:
     """Say where the fork's loss or stock layers differ from Ultralytics'. Its author may have forgotten an edit."""
     head, size_hw = detector.model.model[-1], (images.shape[2], images.shape[3])
     has_own_loss, as_stock = detector.stock is None, copy.deepcopy(detector)
+    step = _step(detector, images, targets)
 
     def step_with_stock_loss(floor: bool) -> Tensor:
         as_stock.stock = loss_only_detector(head, detector.task, Recipe(small_box_floor=floor), {})
@@ -95,8 +108,8 @@ def _differences(
             raise
         yield "Its head and its loss differ from Ultralytics' stock ones."
         return
-    if has_own_loss and not _agree(step, stock_step):
-        if _agree(step, step_with_stock_loss(not recipe.small_box_floor)):
+    if has_own_loss and not _each_agrees(step, stock_step):
+        if _each_agrees(step, step_with_stock_loss(not recipe.small_box_floor)):
             value = str(not recipe.small_box_floor).lower()
             yield f"Its release assigns small boxes as stock rows do only with --set small_box_floor={value}."
         else:
@@ -195,3 +208,8 @@ def _validate(detector: Detector, images: Tensor, targets: Targets) -> Any:
 
 def _agree(first: Tensor, second: Tensor, tolerance: float = TOLERANCE) -> bool:
     return first.shape == second.shape and bool((first - second).norm() <= tolerance * second.norm())
+
+
+def _each_agrees(first: Tensor, second: Tensor) -> bool:
+    """Compare two steps parameter by parameter, since the class loss would hide a change to a few boxes."""
+    return torch.allclose(first, second, rtol=TOLERANCE, atol=1e-6 * float(second.norm()))

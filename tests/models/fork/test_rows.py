@@ -89,6 +89,12 @@ def test_edits_that_a_forks_baseline_hides_are_told(package):
     assert "`fuse` changes its outputs" in observed().lines[-1]
 
 
+def test_an_edit_to_the_loss_of_tiny_objects_alone_is_told(package):
+    is_large = "(target_bboxes[fg_mask][:, 2:] - target_bboxes[fg_mask][:, :2]).amax(1, True) > 1"
+    edit(package / "utils/loss.py", "xywh=False, CIoU=True)", f"xywh=False, CIoU=True) * ({is_large})")
+    assert "loss differs" in observed("fork/plain.yaml").lines[-1]
+
+
 def test_a_loss_module_is_refused_where_the_head_decodes_in_its_own_way(package):
     edit(package / "nn/modules/head.py", 'self.dfl(x["boxes"]),', '2 * self.dfl(x["boxes"]),')
     assert "head and its loss differ" in observed().lines[1]
