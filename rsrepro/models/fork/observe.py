@@ -74,12 +74,18 @@ def _origin(detector: ForkDetector, part: ForkYaml) -> str:
 
 @torch.no_grad()
 def _with_small_boxes(detector: ForkDetector) -> ForkDetector:
-    """Copy a detector, and let its boxes be two cells wide. A new head's are 15, so small objects would add no loss."""
+    """Return a copy of a detector that predicts boxes about two cells wide.
+
+    An untrained head predicts boxes 15 cells wide. They hardly overlap small objects, which then add no loss.
+    """
     trial = copy.deepcopy(detector)
     head = trial.model.model[-1]
     bins = getattr(head, "reg_max", 1)
-    for layer in head.modules() if bins > 1 else ():
+    if bins <= 1:
+        return trial
+    for layer in head.modules():
         if isinstance(layer, torch.nn.Conv2d) and layer.bias is not None and layer.out_channels == 4 * bins:
+            # Each bin is half as likely as the one before, so a side lies about one cell from the centre.
             layer.bias.copy_(-0.7 * torch.arange(bins).repeat(4))
     return trial
 
@@ -90,7 +96,6 @@ def _differences(
     """Say where the fork's loss or stock layers differ from Ultralytics'. Its author may have forgotten an edit."""
     head, size_hw = detector.model.model[-1], (images.shape[2], images.shape[3])
     has_own_loss, as_stock = detector.stock is None, copy.deepcopy(detector)
-    step = _step(detector, images, targets)
 
     def step_with_stock_loss(floor: bool) -> Tensor:
         as_stock.stock = loss_only_detector(head, detector.task, Recipe(small_box_floor=floor), {})
@@ -108,7 +113,7 @@ def _differences(
             raise
         yield "Its head and its loss differ from Ultralytics' stock ones."
         return
-    if has_own_loss and not _each_agrees(step, stock_step):
+    if has_own_loss and not _each_agrees(step := _step(detector, images, targets), stock_step):
         if _each_agrees(step, step_with_stock_loss(not recipe.small_box_floor)):
             value = str(not recipe.small_box_floor).lower()
             yield f"Its release assigns small boxes as stock rows do only with --set small_box_floor={value}."
