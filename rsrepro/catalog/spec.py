@@ -25,9 +25,8 @@ from rsrepro.catalog.built_in import (
 )
 from rsrepro.catalog.imported import Imported
 from rsrepro.catalog.revisions import revisions
-from rsrepro.catalog.user_code import UserCode, find_class
-from rsrepro.catalog.yaml_config import is_shipped, read_config, scale_is_assumed, stock_layers
-from rsrepro.errors import UserError
+from rsrepro.catalog.user_code import UserCode
+from rsrepro.catalog.yaml_config import is_shipped, read_config
 from rsrepro.records import Record, digest
 
 _PLACE_FIELDS = ("edit", "options", "sites", "layers")
@@ -389,32 +388,3 @@ def _baselines_at(scale: str) -> dict[str, Entry]:
 def name_of_file(reference: str) -> str:
     """Name a model after its file, without the characters that a model's name cannot hold."""
     return re.sub(r"[^\w.-]", "-", Path(reference).name)
-
-
-def read_user_yaml(reference: str, folder: Path, code: Sequence[Path] = ()) -> UserYaml:
-    """Read a model YAML, and record the user's classes that it names.
-
-    Args:
-        reference: A path relative to `folder`, or the name of a file that Ultralytics ships.
-        folder: The study's folder.
-        code: The Python files in which the YAML's own classes are.
-    """
-    name = name_of_file(reference)
-    config, stock = read_config(reference, folder), stock_layers()
-    # A file that Ultralytics ships is a baseline, which the user's classes must never change.
-    if is_shipped(Path(reference).name, config):
-        code = ()
-    classes: dict[str, UserCode | None] = {}
-    for number, (_, _, layer, _) in enumerate([*config["backbone"], *config["head"]]):
-        if "." in layer or layer in classes:  # A dotted name, such as nn.Upsample, is torch's.
-            continue
-        classes[layer] = find_class(layer, code, folder, is_stock=layer in stock)
-        if not classes[layer] and layer not in stock:
-            advice = f"nor has {' or '.join(path.name for path in code)}" if code else "and no code was given"
-            raise UserError(
-                f"{reference}, layer {number}: Ultralytics has no module '{layer}', {advice}. "
-                "Name the Python file that defines it with --code, or under `code` in a study."
-            )
-    label = f"{name} (scale {config['scale']})" if scale_is_assumed(reference, folder) else name
-    own = tuple(filter(None, classes.values()))
-    return UserYaml(name=name.lower(), label=label, config=config, classes=own, guesses_arguments=False)

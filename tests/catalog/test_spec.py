@@ -1,7 +1,7 @@
 import pytest
 
-from rsrepro.catalog.names import resolve_model
-from rsrepro.catalog.spec import ModelSpec, read_user_yaml
+from rsrepro.catalog.names import read_user_yaml, resolve_model
+from rsrepro.catalog.spec import ModelSpec
 from rsrepro.errors import UserError
 from rsrepro.records import digest
 from tests.models.networks import read_user_block

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torchvision.ops import box_convert
 
-from rsrepro.catalog.spec import read_user_yaml
+from rsrepro.catalog.names import read_user_yaml
 from rsrepro.errors import UserError
 from rsrepro.models._ultralytics import modules, tasks
 from rsrepro.studies.recipe import Recipe

@@ -6,8 +6,7 @@ from collections import defaultdict
 import numpy as np
 import torch
 
-from rsrepro.catalog.names import resolve_model
-from rsrepro.catalog.spec import read_user_yaml
+from rsrepro.catalog.names import read_user_yaml, resolve_model
 from rsrepro.metrics.detections import Detections
 from rsrepro.runs.folder import RunFolder
 from rsrepro.studies.recipe import Recipe
