@@ -60,6 +60,7 @@ def export_study(
     output: AnyPath | None = None,
     *,
     with_weights: bool = False,
+    with_detections: bool = True,
     workspace: AnyPath | None = None,
     on_progress: OnProgress = silent,
 ) -> Package:
@@ -69,10 +70,12 @@ def export_study(
         study: Its file or its name.
         output: A new or empty folder. By default it is under exports/.
         with_weights: Add the runs' weights, and any pretrained weights that they start from.
+        with_detections: Keep the detections, which `eval` scores again. They are most of the size without weights.
     """
-    from rsrepro.reports.package import export_study
+    from rsrepro.reports.package import LargeFiles, export_study
 
-    return export_study(open_workspace(workspace), str(study), as_path(output), with_weights, on_progress)
+    large = LargeFiles(with_weights, with_detections)
+    return export_study(open_workspace(workspace), str(study), as_path(output), large, on_progress)
 
 
 def runs(

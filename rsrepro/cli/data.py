@@ -179,6 +179,9 @@ def export(
         typer.Option(metavar="FILE", help="One study for a reviewer: its code, results, tables and a README."),
     ] = None,
     with_weights: Annotated[bool, typer.Option("--with-weights", help="Add the study's weights.")] = False,
+    no_detections: Annotated[
+        bool, typer.Option("--no-detections", help="Leave out the study's detections, which only eval needs.")
+    ] = False,
     results_only: Annotated[
         bool, typer.Option("--results-only", help="Only the results, with no code, of --study or else of all studies.")
     ] = False,
@@ -204,8 +207,8 @@ def export(
         raise UserError(
             "--dataset, --seed and --protocol choose the run for --onnx and --pt, and apply to nothing else."
         )
-    if with_weights and (results_only or not study):
-        raise UserError("--with-weights goes with --study, and not with --results-only.")
+    if (with_weights or no_detections) and (results_only or not study):
+        raise UserError("--with-weights and --no-detections go with --study, and not with --results-only.")
     opened = Workspace.open(workspace)
     if run := onnx or pt:
         write = api.export_onnx if onnx else api.export_pt
@@ -223,7 +226,12 @@ def export(
     elif study and not results_only:
         with progress_bar() as on_progress:
             package = api.export_study(
-                study, output, with_weights=with_weights, workspace=workspace, on_progress=on_progress
+                study,
+                output,
+                with_weights=with_weights,
+                with_detections=not no_detections,
+                workspace=workspace,
+                on_progress=on_progress,
             )
         lines = [f"{path}: {what}" for path, what in package.code.items()]
         console.print(f"Wrote {package.folder}, with {counted(package.runs, 'run')} and a README.")

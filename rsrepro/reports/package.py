@@ -8,6 +8,7 @@ from contextlib import chdir
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
+from typing import NamedTuple
 
 from rsrepro.catalog.spec import ModelSpec
 from rsrepro.catalog.withhold import without_source
@@ -46,8 +47,15 @@ class Package:
     warnings: tuple[str, ...]
 
 
+class LargeFiles(NamedTuple):
+    """Which of the runs' large files go into a package. The tables need neither."""
+
+    weights: bool
+    detections: bool
+
+
 def export_study(
-    workspace: Workspace, text: str, folder: Path | None, with_weights: bool, on_progress: OnProgress
+    workspace: Workspace, text: str, folder: Path | None, large: LargeFiles, on_progress: OnProgress
 ) -> Package:
     """Write the package into a new or empty folder, by default under exports/. It appears only once it is checked."""
     sources, requests = find_study(workspace, text)
@@ -67,7 +75,7 @@ def export_study(
         raise UserError(f"{folder} already holds something. Export to a new or empty folder.")
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".exporting-") as scratch:
-        portable = _write(workspace, Path(scratch), sources, requests, experiments, with_weights, on_progress)
+        portable = _write(workspace, Path(scratch), sources, requests, experiments, large, on_progress)
         for child in Path(scratch).iterdir():
             child.rename(folder / child.name)
     places = [workspace.root.parent, Path.home(), *([file.parent] if file else [])]
@@ -80,7 +88,7 @@ def _write(
     sources: Sequence[StudySource],
     requests: dict[str, SavedRequest],
     experiments: Sequence[Experiment],
-    with_weights: bool,
+    large: LargeFiles,
     on_progress: OnProgress,
 ) -> PortableStudy:
     name, file, results = sources[0].study.name, sources[0].file, Workspace.open(folder / _RESULTS, create=True)
@@ -122,7 +130,9 @@ def _write(
             model = spec.model.model_copy(update={"name": today.name, "custom": today.custom})
             return spec.model_copy(update={"model": model})
 
-        publication = Publication(restated, lambda spec: True, with_weights, with_exported_code, runs.keys())
+        publication = Publication(
+            restated, lambda spec: large.detections, large.weights, with_exported_code, runs.keys()
+        )
         if damage := merge(workspace, results, on_progress, publication).damage:
             raise UserError(f"Nothing was exported, since some files are damaged:{indented(damage, 10)}")
         # A screen must know which candidates failed. Their errors may hold paths, and are not exported.
@@ -130,7 +140,7 @@ def _write(
             if run.state == "failed":
                 RunFolder.of(results, run.spec.id).begin(without_source(run.spec))
                 RunFolder.of(results, run.spec.id).fail("It failed in the screen.")
-        if with_weights:
+        if large.weights:
             _add_inputs(workspace, results, models)
             if forks := sorted({model.fork.fork_name for model in models if model.fork and model.imported}):
                 portable.contents[f"{_RESULTS}/reads/"] = f"the whole of each imported run's fork: {listed(forks)}"
@@ -138,7 +148,7 @@ def _write(
         write_report(results, figures=False, on_progress=on_progress)
     results.report.rename(folder / _TABLES)
     shutil.rmtree(results.cache, ignore_errors=True)
-    if portable.weights and not with_weights:
+    if portable.weights and not large.weights:
         (folder / portable.weights[0]).unlink()
 
     splits = {split.id: split for each in experiments for split in each.splits.values()}
@@ -146,9 +156,7 @@ def _write(
     for split_id in splits:
         copy_split(results, again, split_id, results_only=True)
     carry_tries(results, again)
-    write_atomically(
-        folder / "README.md", _readme(experiments, list(splits.values()), argument, portable, with_weights)
-    )
+    write_atomically(folder / "README.md", _readme(experiments, list(splits.values()), argument, portable, large))
     return portable
 
 
@@ -217,7 +225,11 @@ def _paths_found(folder: Path, places: Sequence[Path]) -> Iterator[str]:
 
 
 def _readme(
-    experiments: Sequence[Experiment], splits: Sequence[SplitInfo], study: str, portable: PortableStudy, weights: bool
+    experiments: Sequence[Experiment],
+    splits: Sequence[SplitInfo],
+    study: str,
+    portable: PortableStudy,
+    large: LargeFiles,
 ) -> str:
     def commands(workspace: str, lines: Iterable[str]) -> str:
         return "\n".join(f"    {line} --workspace {workspace}" for line in dict.fromkeys(lines))
@@ -227,7 +239,10 @@ def _readme(
     split = next(each for each in splits if run.split_id in (fold.id for fold in each.each_fold))
     scoring = ["rsrepro", "eval", run.id, "--dataset", split.name, "--protocol", first.protocol]
     scoring += ["--subset", "test"] * bool(split.test_images)
-    to_score = ["rsrepro report --no-figures", *(split_command(each, _RESULTS) for each in splits), shlex.join(scoring)]
+    to_score = ["rsrepro report --no-figures", *(split_command(each, _RESULTS) for each in splits)]
+    to_score += [shlex.join(scoring)] * large.detections
+    held = listed(["results", *["weights"] * large.weights, *["detections"] * large.detections])
+    about_eval = " `eval` scores a run's stored detections against your labels." * large.detections
     training = [command for each in reversed(experiments) for command in _training(each, study)]
     to_train = [*(split_command(each, _AGAIN) for each in splits), *training, "rsrepro report --no-figures"]
     files = "".join(f"| `{path}` | {what} |\n" for path, what in portable.contents.items())
@@ -240,14 +255,14 @@ rsrepro {version("rsrepro")} wrote this folder. Run the commands below inside it
 | Path | Content |
 |---|---|
 {files}| `{_TABLES}/` | The tables. Open `index.html`. |
-| `{_RESULTS}/` | The splits' lists, and each run's results{", weights" * weights} and detections |
+| `{_RESULTS}/` | The splits' lists, and each run's {held} |
 | `{_AGAIN}/` | The same splits with no runs, to train in |
-{"".join(f"{chr(10)}{need}{chr(10)}" for need in _needs(experiments, portable, weights))}
+{"".join(f"{chr(10)}{need}{chr(10)}" for need in _needs(experiments, portable, large.weights))}
 ## Score it again
 
 The first command rebuilds the tables in `{_RESULTS}/report/`, and needs no data. `split` checks your copy of the
-data, and must print the id {ids}. `eval` scores a run's stored detections against your labels, and
-`runs` lists the other runs' ids. None of this runs the study's code.
+data, and must print the id {ids}.{about_eval}
+`runs` lists the runs' ids. None of this runs the study's code.
 
 {commands(_RESULTS, [*to_score, "rsrepro runs"])}
 """

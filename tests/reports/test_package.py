@@ -107,6 +107,22 @@ def test_a_reviewer_who_follows_the_readme_gets_equal_tables(tmp_path, project):
         api.predict("tiny.yaml", tmp_path / "data/JPEGImages/00000.jpg")
 
 
+def test_a_study_without_detections_rebuilds_the_same_tables(tmp_path):
+    write_scenes(tmp_path / "data", 12)
+    text = f"datasets: [toy]\nbaseline: {tiny_yaml(tmp_path)}\nrecipe: {{epochs: 1, imgsz: 64, batch: 8}}\n"
+    put(tmp_path / "mine.yaml", text + "modules: [giou]\ncolumns: [map50, ap75, ap_tiny]\nsizes: ai-tod\n")
+    with chdir(tmp_path):
+        api.split("toy", "data")
+        assert rsrepro("ablate", "--study", "mine.yaml", "--seeds", 1, "--jobs", 1).code == 0
+        assert rsrepro("export", "small", "--study", "mine.yaml", "--no-detections").code == 0
+        api.report(figures=False)
+    assert any(tmp_path.glob("rsrepro-work/runs/*/*.npz"))
+    assert not any(tmp_path.glob("small/**/*.npz"))
+    assert "eval" not in (tmp_path / "small/README.md").read_text()
+    api.report(figures=False, workspace=tmp_path / "small/rsrepro-work")
+    assert tables(tmp_path / "small/rsrepro-work/report") == tables(tmp_path / "rsrepro-work/report")
+
+
 def test_other_studies_and_earlier_versions_stay_behind_and_still_count(tmp_path, project):
     workspace, study = make_workspace(Path("rsrepro-work"), "toy", "SECRET-data"), Path("mine.yaml").read_text()
     put(Path("SECRET.yaml"), "datasets: [toy, SECRET-data]\nmodules: [se]\n")
