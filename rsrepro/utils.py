@@ -22,6 +22,14 @@ def listed(items: Iterable[str]) -> str:
     return f"{', '.join(others)} and {last}" if others else last
 
 
+def titled_on(title: str, data: str) -> str:
+    """Add the data to a user's title, which may be a whole sentence, or may name them already."""
+    phrase = title.rstrip(".?!")
+    if phrase.endswith(f" on {data}"):
+        return title
+    return f"{title} {'on' if phrase == title else 'On'} {data}"
+
+
 def indented(lines: list[str], most: int) -> str:
     """Write lines as an indented list for a message, and count those beyond the first `most`."""
     rest = [f"... and {len(lines) - most:,} more"] if len(lines) > most else []

@@ -14,7 +14,7 @@ from rich.console import Console
 
 from rsrepro.errors import UserError
 from rsrepro.launch.options import DEVICE_FLAG
-from rsrepro.utils import OnProgress, counted, listed
+from rsrepro.utils import OnProgress, counted, listed, titled_on
 from rsrepro.workspace import WORKSPACE_VARIABLE
 
 if TYPE_CHECKING:
@@ -120,7 +120,7 @@ def request_title(request: "Request") -> str:
     most = max((count for counts in request.seed_counts.values() for count in counts.values()), default=None)
     seeds = counted(most or len(request.seeds), "seed")
     parts = (
-        f"{request.study.title} on {splits}",
+        titled_on(request.study.title, splits),
         f"screen, with up to {seeds}" if request.purpose == "screen" else seeds,
         request.purpose == "confirm" and f"confirming {listed(request.models(next(iter(request.splits)))[1:])}",
         request.purpose == "test" and request.only_models and f"only {listed(request.only_models)}",

@@ -17,7 +17,7 @@ from rsrepro.reports.tables import analyses, costs, setup, verdicts
 from rsrepro.reports.tables.results import results_table
 from rsrepro.studies.request import is_baseline
 from rsrepro.studies.study import Table
-from rsrepro.utils import OnProgress, counted, listed
+from rsrepro.utils import OnProgress, counted, listed, titled_on
 
 
 def short_chapter(experiment: Experiment) -> Chapter:
@@ -127,7 +127,7 @@ def _confirmations(experiment: Experiment) -> Iterator[tuple[str, str]]:
 
 def _title(experiment: Experiment) -> str:
     """Name the study, its data, and whatever sets this experiment apart from the study's others."""
-    data = []
+    title, data = experiment.study.title, []
     for dataset, split in experiment.splits.items():
         remarks = {
             "synthetic": split.synthetic,
@@ -137,7 +137,7 @@ def _title(experiment: Experiment) -> str:
         }
         holding = ", ".join(remark for remark, holds in remarks.items() if holds)
         data.append(experiment.dataset_label(dataset) + (f" ({holding})" if holding else ""))
-    return f"{experiment.study.title}{f' on {listed(data)}' if data else ''}{formatting.title_suffix(experiment)}"
+    return (titled_on(title, listed(data)) if data else title) + formatting.title_suffix(experiment)
 
 
 def _progress(experiment: Experiment) -> str:

@@ -30,11 +30,15 @@ def _spread(experiment: Experiment) -> Passage:
     items = []
     for dataset in experiment.splits:
         models = [model for model, name in experiment.rows if name == dataset and model in published]
+        folds = experiment.splits[dataset].fold_count
         spreads = {}  # The deviation in points, and its degrees of freedom.
         for model, metric in product(models, ACCURACY_METRICS):
-            score = mean_std(experiment.scores(model, dataset, metric).values())
-            if score and score.std is not None:
-                spreads[model, metric] = 100 * score.std, score.n - 1
+            scores = experiment.scores(model, dataset, metric)
+            # The paper's runs share one split, so the differences between folds are left out.
+            by_fold = [mean_std(scores[seed] for seed in scores if seed % folds == fold) for fold in range(folds)]
+            parts = [(each.std**2, each.n - 1) for each in by_fold if each and each.std is not None]
+            if freedom := sum(own for _, own in parts):
+                spreads[model, metric] = 100 * (sum(var * own for var, own in parts) / freedom) ** 0.5, freedom
         if not spreads:
             continue
         stds = sorted(std for std, _ in spreads.values())
@@ -50,6 +54,8 @@ def _spread(experiment: Experiment) -> Passage:
         f"The paper says that every standard deviation over its {counted(study.published_runs, 'run')} is under "
         f"{bound:g} points."
     )
+    if any(split.folds for split in experiment.splits.values()):
+        lead += " On folds, ours are those between the seeds of one fold."
     if experiment.overrides:
         lead += " Our recipe is not the paper's, so this is no test of that."
     return Passage(title, lead, tuple(items))

@@ -7,12 +7,14 @@ from scipy import stats
 from rsrepro.reports.answers import tries_note
 from rsrepro.reports.comparisons import headline_gains
 from rsrepro.reports.fairness import fairness_warnings
+from rsrepro.reports.passages import passages
 from rsrepro.reports.power import Noise, what_it_can_find
 from rsrepro.reports.statistics import Estimate
 from rsrepro.runs.requests import request_files, save_request
 from rsrepro.runs.tries import carry_tries
 from rsrepro.studies.plan import plan
 from tests.reports.fabricate import add_folds, add_split, experiment_of, finish, make_workspace
+from tests.reports.reading import report, table
 
 NOISE = np.tile([-1, 0, 1, -1, 1], 8) / 100  # Over five seeds, its deviation is one point.
 BARELY = 0.016  # With that noise, p is 0.023.
@@ -173,6 +175,30 @@ def test_folds_divide_the_samples_variance_unless_they_share_the_test_images(wor
     from_seeds = stats.t.ppf(0.975, 5) ** 2 * np.var(scale * NOISE[:6], ddof=1) / 6
     margin = np.sqrt(from_seeds + stats.t.ppf(0.975, 199) ** 2 * 0.01**2 * 200 / 199 * share)
     assert gain.new_images_interval == pytest.approx(scale * NOISE[:6].mean() + np.array([-margin, margin]), rel=1e-4)
+
+
+def test_tables_say_that_scores_vary_by_fold_and_a_papers_spread_leaves_that_out(workspace):
+    add_folds(workspace, "nwpu")
+    text = "modules: [se]\npublished_std: 0.4\npublished: {nwpu: {yolov8n: {map50: 80}}}"
+    request = save_request(workspace, request_for(workspace, text))
+    for spec in request.run_specs():
+        finish(workspace, request, spec, strict=0.7 + spec.seed % 3 / 10 + (spec.seed > 98) / 1000)
+    report(workspace)
+    for name in ("ablation-nwpu", "ablation-nwpu-gains", "ablation-nwpu-seeds", "ablation-nwpu-classes"):
+        assert "a run's fold is its seed modulo 3" in table(workspace, name).text
+    assert table(workspace, "ablation-nwpu-classes").line("Objects (one fold)")
+    spread = passages(experiment_of(workspace, request))[0]
+    assert "0 of our 4 deviations" in spread.items[0] and f"from {0.1 / 2**0.5:.2f} to" in spread.items[0]
+
+
+@pytest.mark.parametrize(
+    ("title", "heading"),
+    [("SE", "SE on nwpu"), ("Does SE help?", "Does SE help? On nwpu"), ("Does SE help on nwpu?",) * 2],
+)
+def test_a_title_that_is_a_sentence_stays_one(workspace, title, heading):
+    study(workspace, f"title: {title}\nmodules: [se]")
+    report(workspace)
+    assert f"<h1>{heading}</h1>" in (workspace.report / "mine/index.html").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize(

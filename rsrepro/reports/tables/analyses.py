@@ -91,8 +91,9 @@ def classes_subtable(experiment: Experiment, table: Table, dataset: str) -> Prin
         return (cells.gain_cell(gain, decimals=1) for gain in by_class)
 
     counts = map(cells.count_cell, split.test_objects or split.val_objects)
+    where = "one fold" if split.folds and not split.test_images else formatting.scored_subset(split)
     sections = [
-        Section(((Cell(f"Objects ({formatting.scored_subset(split)})"), Cell(""), *counts),)),
+        Section(((Cell(f"Objects ({where})"), Cell(""), *counts),)),
         _section(experiment, table, dataset, "AP50 (%)", scores),
         _section(experiment, table, dataset, f"Gain over {experiment.name(table.baseline)}", gains, baseline=False),
     ]

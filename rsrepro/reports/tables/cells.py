@@ -51,8 +51,17 @@ def subtable(
         caveats=table_caveats(experiment, table, protocol=protocol),
         columns=tuple(columns),
         sections=tuple(section for section in sections if section.rows),
-        notes=tuple(notes),
+        notes=(*notes, *folds_notes(experiment, table)),
     )
+
+
+def folds_notes(experiment: Experiment, table: Table) -> list[str]:
+    """Say where seeds differ by their fold too, which widens the deviation of a score but hardly that of a gain."""
+    return [
+        f"On {experiment.dataset_label(name)}, a run's fold is its seed modulo {count}, so scores also vary by fold."
+        for name in experiment.datasets(table)
+        if (count := experiment.splits[name].fold_count) > 1
+    ]
 
 
 def label_cell(experiment: Experiment, row: Row) -> Cell:

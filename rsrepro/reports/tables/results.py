@@ -41,7 +41,7 @@ def results_table(experiment: Experiment, table: Table) -> PrintedTable:
         caveats=formatting.joined(*caveats),
         columns=tuple(columns),
         sections=tuple(sections),
-        notes=(_meaning(experiment, table), *notes),
+        notes=(_meaning(experiment, table), *cells.folds_notes(experiment, table), *notes),
         commands=tuple(commands.fill_commands(experiment, table)) if has_gaps or speed_problems else (),
     )
 
