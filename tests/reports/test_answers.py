@@ -185,7 +185,7 @@ def test_tables_say_that_scores_vary_by_fold_and_a_papers_spread_leaves_that_out
         finish(workspace, request, spec, strict=0.7 + spec.seed % 3 / 10 + (spec.seed > 98) / 1000)
     report(workspace)
     for name in ("ablation-nwpu", "ablation-nwpu-gains", "ablation-nwpu-seeds", "ablation-nwpu-classes"):
-        assert "a run's fold is its seed modulo 3" in table(workspace, name).text
+        assert table(workspace, name).text.count("a run's fold is its seed modulo 3") == 1
     assert table(workspace, "ablation-nwpu-classes").line("Objects (one fold)")
     spread = passages(experiment_of(workspace, request))[0]
     assert "0 of our 4 deviations" in spread.items[0] and f"from {0.1 / 2**0.5:.2f} to" in spread.items[0]

@@ -96,7 +96,7 @@ def gains_subtable(experiment: Experiment, table: Table) -> PrintedTable:
         columns += [Column("Published", "Gain"), Column("Ours", "Gain"), *tests, _VERDICT_COLUMN]
     else:
         columns += [Column("Score"), Column("Gain"), *tests, _ANSWER_COLUMN]
-    notes = [f"{cells.MEAN_NOTE} {cells.GAIN_NOTE} {cells.INTERVALS_NOTE}", *cells.folds_notes(experiment, table)]
+    notes = [f"{cells.MEAN_NOTE} {cells.GAIN_NOTE} {cells.INTERVALS_NOTE}"]
     if has_published:
         scale = ", as a fraction" if table.printed_as == "fraction" else ""
         notes += [f"The difference is ours minus the published figure, which stands as printed{scale}."]
