@@ -1,7 +1,8 @@
 """Measure by simulation how often the answers are wrong, and how often a true gain is found.
 
-`tries`, `looks`, `power` and `screen` draw normal scores, in points. `scenes` and `worlds` simulate detections, and
-resample them as a run does. All pass through the product's own intervals, corrections and rule of screening.
+`measured` prints the noise of the real study in examples/. `tries`, `looks`, `power` and `screen` draw normal scores
+with that noise, in points. `scenes` and `worlds` simulate detections, and resample them as a run does.
+All pass through the product's own intervals, corrections and rule of screening.
 """
 
 import argparse
@@ -15,6 +16,9 @@ import numpy as np
 from scipy.special import chdtri
 
 from rsrepro.reports.corrections import Family
+from rsrepro.reports.gains import JUDGED_METRICS, gain_over
+from rsrepro.reports.gather import list_experiments
+from rsrepro.reports.power import Noise
 from rsrepro.reports.statistics import Answer, does_it_help, paired_difference, sample_share
 from rsrepro.runs.tries import Try
 from rsrepro.splits.info import find_fold
@@ -26,10 +30,8 @@ from rsrepro.workspace import Workspace
 from tests.reports import simulation
 from tests.reports.simulation import World
 
-RUN = 0.85  # The deviation of a run's score over seeds, as in our runs on NWPU.
-SAMPLE = 0.5  # The deviation that the choice of NWPU's validation images adds to a gain. It is assumed.
-SCENES = 52
-METRICS_CORRELATION = 0.7  # Of the noise in mAP50 and in mAP50:95.
+EXAMPLE = Path(__file__).parents[1] / "examples" / "nwpu-p2" / "rsrepro-work"
+METRICS_CORRELATION = 0.7  # Of the noise in mAP50 and in mAP50:95. It is assumed.
 WORTHWHILE = 0.5
 DRAWS = 50  # A report has 500.
 
@@ -53,22 +55,30 @@ REAL = [
 ]
 
 
-def draw_gains(rng, rows, seeds, sample=SAMPLE, folds=1):
+def example_noise(metric):
+    """Return the variances of the real study's gain, in squared points."""
+    (experiment,) = list_experiments(Workspace.open(EXAMPLE))
+    noise = Noise.of([gain_over(experiment, "yolo11n+p2", "yolo11n", "nwpu", metric)])
+    return replace(noise, of_seed=1e4 * noise.of_seed, of_sample=1e4 * noise.of_sample)
+
+
+def draw_gains(rng, rows, seeds, noise):
     """Draw the noise of gains over one shared baseline, as (2 metrics, rows, seeds)."""
-    of_images = sample / 2**0.5 * rng.normal(size=(2, 1 + rows, folds))[..., np.arange(seeds) % folds]
-    first, other = RUN * rng.normal(size=(2, 1 + rows, seeds)) + of_images
+    of_images = rng.normal(0, (noise.of_sample / 2) ** 0.5, (2, 1 + rows, noise.folds))
+    of_seeds = rng.normal(0, (noise.of_seed / 2) ** 0.5, (2, 1 + rows, seeds))
+    first, other = of_seeds + of_images[..., np.arange(seeds) % noise.folds]
     scores = np.array([first, METRICS_CORRELATION * first + (1 - METRICS_CORRELATION**2) ** 0.5 * other])
     return scores[:, 1:] - scores[:, :1]
 
 
-def estimate(gains, variance, scenes=SCENES, folds=1):
+def estimate(gains, variance, noise):
     gain = paired_difference(dict(enumerate(gains.tolist())), dict.fromkeys(range(len(gains)), 0))
-    share = sample_share(np.bincount(np.arange(len(gains)) % folds).tolist())
-    return replace(gain, sample_variance=variance, scenes=scenes, folds=folds, sample_share=share)
+    share = sample_share(np.bincount(np.arange(len(gains)) % noise.folds).tolist())
+    return replace(gain, sample_variance=variance, scenes=noise.scenes, folds=noise.folds, sample_share=share)
 
 
-def estimated_variance(rng, sample=SAMPLE, scenes=SCENES):
-    return sample**2 * chdtri(scenes - 1, rng.random()) / (scenes - 1)
+def estimated_variance(rng, noise):
+    return noise.of_sample * chdtri(noise.scenes - 1, rng.random()) / (noise.scenes - 1)
 
 
 def family(asked):
@@ -94,14 +104,24 @@ def show(title, outcomes):
     print(f"  {title}: {np.mean(outcomes, 0)[0]:.1%} in mAP50, {np.any(outcomes, 1).mean():.1%} in either metric")
 
 
+def measured(rng, options):
+    for metric in JUDGED_METRICS:
+        folded = example_noise(metric)
+        run, sample = (folded.of_seed / 2) ** 0.5, folded.of_sample**0.5
+        print(f"{metric}: a run deviates by {run:.2f}, and a fold's images add {sample:.2f}; k = {folded.scenes}")
+        plain = without_folds(folded, options)
+        for title, noise, seeds in (("no folds", plain, 5), ("no folds", plain, 6), ("three folds", folded, 6)):
+            print(f"  {title}, {seeds} seeds: a gain of {noise.smallest_gain(seeds):.2f} is found four times in five")
+
+
 def tries(rng, options):
     print("Some one of 30 useless modules helps")
     after = [family([(model, 5) for model in range(count + 1)]) for count in range(30)]
     outcomes = {}
     for _ in range(20 * options.trials):
         found = {}
-        for noise in draw_gains(rng, 30, 5):
-            gains = [estimate(own, estimated_variance(rng)) for own in noise]
+        for drawn in draw_gains(rng, 30, 5, options.plain):
+            gains = [estimate(own, estimated_variance(rng, options.plain), options.plain) for own in drawn]
             alone = {(str(row), ""): gain for row, gain in enumerate(gains) if helps(gain)}
             p_values = {change: gain.new_images_p_value for change, gain in alone.items()}
             corrected = {
@@ -129,40 +149,36 @@ def looks(rng, options):
     shares = {"with no charge": [1.0] * len(counts)}
     for title, asked in (plans | {"20 are asked for": (20,)}).items():
         shares[title] = [family([(0, n) for n in asked]).look_share(("0", ""), range(n)) for n in counts]
-    for sample in (SAMPLE, 0):
+    for noise in (options.plain, replace(options.plain, of_sample=0)):
         outcomes = {title: np.zeros((10 * options.trials, 2), bool) for title in shares}
-        for trial, metric, noise in (
-            (trial, *each) for trial in range(10 * options.trials) for each in enumerate(draw_gains(rng, 1, 20, sample))
+        for trial, metric, drawn in (
+            (trial, *each) for trial in range(10 * options.trials) for each in enumerate(draw_gains(rng, 1, 20, noise))
         ):
-            variance = estimated_variance(rng, sample)
-            for index, gain in enumerate(estimate(noise[0, :n], variance) for n in counts):
+            variance = estimated_variance(rng, noise)
+            for index, gain in enumerate(estimate(drawn[0, :n], variance, noise) for n in counts):
                 if gain.value > 0 and helps(gain):
                     for title, own in shares.items():
                         outcomes[title][trial, metric] |= helps(gain, gain.p_value_at_look(own[index]))
         for title, flags in outcomes.items():
-            show(f"the images add {sample}, {title}", flags)
+            show(f"the images add {noise.of_sample**0.5:.2f}, {title}", flags)
 
 
 def power(rng, options):
     print("A true +2 on NWPU helps, as a study's one claim")
-    plain, folded = (real_folds(options, name) for name in ("nwpu", "nwpu-folds"))
-    (objects,) = (objects_by_scene(fold, "val") for fold in plain)
+    objects = objects_by_scene(*real_folds(options, "nwpu"), "val")
+    plainly = replace(options.plain, scenes=effective_scenes(len(objects), (objects > 0).sum(0)))
     designs = {
-        "five seeds, scenes counted plainly": (5, 1, effective_scenes(len(objects), (objects > 0).sum(0)), SAMPLE),
-        "five seeds": (5, 1, scenes_of(plain), SAMPLE),
-        "three folds and six seeds": (
-            6,
-            3,
-            scenes_of(folded),
-            SAMPLE * (len(plain[0].val) / len(folded[0].val)) ** 0.5,
-        ),
+        "five seeds, scenes counted plainly": (5, plainly),
+        "five seeds": (5, options.plain),
+        "six seeds": (6, options.plain),
+        "three folds and six seeds": (6, options.folded),
     }
-    for title, (seeds, folds, count, sample) in designs.items():
+    for title, (seeds, noise) in designs.items():
         rng, found = np.random.default_rng(0), []  # The same draws for each, so that their difference is exact.
         for _ in range(40 * options.trials):
-            gains = 2 + draw_gains(rng, 1, seeds, sample, folds)[0, 0]
-            found.append(helps(estimate(gains, estimated_variance(rng, sample, count), count, folds)))
-        print(f"  {title} (k = {count}): {np.mean(found):.1%}")
+            gains = 2 + draw_gains(rng, 1, seeds, noise)[0, 0]
+            found.append(helps(estimate(gains, estimated_variance(rng, noise), noise)))
+        print(f"  {title} (k = {noise.scenes}): {np.mean(found):.1%}")
 
 
 def screen(rng, options):
@@ -170,7 +186,7 @@ def screen(rng, options):
     seeds, outcomes = range(SCREEN_SEEDS), []
     for _ in range(10 * options.trials):
         truths = 0.7 * rng.normal(size=27)
-        gains = truths[:, None] + draw_gains(rng, 27, SCREEN_SEEDS)[0]
+        gains = truths[:, None] + draw_gains(rng, 27, SCREEN_SEEDS, options.plain)[0]
         scores = {row: {} for row in range(27)}
         while missing := [(r, s) for r, own in seeds_earned(scores, seeds).items() for s in own if s not in scores[r]]:
             for row, seed in missing:
@@ -226,17 +242,26 @@ def real_folds(options, name):
     return [load_split(workspace, fold.id) for fold in find_fold(workspace, name).each_fold]
 
 
-def scenes_of(folds):
-    return min(effective_scenes(len(own), class_scenes(own)) for own in (objects_by_scene(f, "val") for f in folds))
+def without_folds(noise, options):
+    """Carry a fold's noise over to the default split of NWPU, which scores fewer images."""
+    (plain,), (fold, *_) = (real_folds(options, name) for name in ("nwpu", "nwpu-folds"))
+    objects = objects_by_scene(plain, "val")
+    scenes = effective_scenes(len(objects), class_scenes(objects))
+    return replace(noise, of_sample=noise.of_sample * len(fold.val) / len(plain.val), scenes=scenes, folds=1)
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (tries, looks, power, screen, scenes, worlds)}
+    parts = {part.__name__: part for part in (tries, looks, power, screen, scenes, worlds, measured)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workspace", type=Path, help="Holds the splits ssdd and nwpu, and ssdd-folds and nwpu-folds.")
     parser.add_argument("--part", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--trials", type=int, default=500, help="The cheaper parts run up to 40 times as many.")
+    parser.add_argument("--run", type=float, help="A run's deviation over seeds, in place of the measured one.")
     options = parser.parse_args()
+    options.folded = example_noise("map50")
+    if options.run:
+        options.folded = replace(options.folded, of_seed=2 * options.run**2)
+    options.plain = without_folds(options.folded, options)
     for name in options.part:
         start = time.process_time()
         parts[name](np.random.default_rng(list(parts).index(name)), options)

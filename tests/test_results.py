@@ -1,4 +1,5 @@
 import shutil
+from contextlib import chdir
 from pathlib import Path
 
 from rsrepro import api
@@ -20,6 +21,16 @@ def test_the_published_tables_are_what_the_published_runs_give(tmp_path):
     rebuilt = tables(tmp_path / "results" / "report")
     assert any(name.endswith("table-3.md") for name in rebuilt)
     assert tables(ROOT / "results" / "report") == rebuilt
+
+
+def test_the_examples_tables_are_what_its_runs_give(tmp_path):
+    example = ROOT / "examples" / "nwpu-p2"
+    shutil.copytree(example, tmp_path / "example", ignore=shutil.ignore_patterns("report"))
+    with chdir(tmp_path / "example"):
+        api.report(figures=False, workspace="rsrepro-work")
+    rebuilt = tables(tmp_path / "example" / "rsrepro-work" / "report")
+    assert "nwpu-p2/ablation-nwpu-gains.md" in rebuilt
+    assert tables(example / "tables") == rebuilt
 
 
 def test_requests_of_the_first_release_are_judged_by_todays_knowledge_of_the_paper():
