@@ -51,7 +51,7 @@ REAL = [
     ("ssdd", "", ON_SSDD, 5),
     ("ssdd", ", where scenes matter twice as much", replace(ON_SSDD, model_by_scene=0.34), 5),
     ("ssdd-folds/fold-0", ", likewise", replace(ON_SSDD, model_by_scene=0.34), 5),
-    ("nwpu-folds", "", World(effect=(0,), model_by_scene=0.3, seed=0.09, protocol="strict"), 6),
+    ("nwpu-folds", "", World(effect=(0,), model_by_scene=0.46, seed=0.14, protocol="strict"), 6),  # As in the example.
 ]
 
 
