@@ -28,14 +28,13 @@ def _spread(experiment: Experiment) -> Passage:
         return Passage(title, "")
     published = {row.model for table in study.tables for row in table.rows if row.published}
     items = []
-    for dataset in experiment.splits:
+    for dataset, split in experiment.splits.items():
         models = [model for model, name in experiment.rows if name == dataset and model in published]
-        folds = experiment.splits[dataset].fold_count
         spreads = {}  # The deviation in points, and its degrees of freedom.
         for model, metric in product(models, ACCURACY_METRICS):
             scores = experiment.scores(model, dataset, metric)
             # The paper's runs share one split, so the differences between folds are left out.
-            by_fold = [mean_std(scores[seed] for seed in scores if seed % folds == fold) for fold in range(folds)]
+            by_fold = [mean_std(scores[s] for s in scores if split.for_seed(s) is fold) for fold in split.each_fold]
             parts = [(each.std**2, each.n - 1) for each in by_fold if each and each.std is not None]
             if freedom := sum(own for _, own in parts):
                 spreads[model, metric] = 100 * (sum(var * own for var, own in parts) / freedom) ** 0.5, freedom
